@@ -1,0 +1,15 @@
+"""The `agentfsm` command."""
+
+import typer
+
+app = typer.Typer(
+    help="Run, stop, review and draw agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    app()

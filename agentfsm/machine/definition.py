@@ -1,0 +1,125 @@
+"""A state machine as a frozen value, which the runtime, the diagrams and the test kit all read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, StrEnum
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from agentfsm.machine.validation import validate
+
+Guard = Callable[[Any], object]
+"""A pure test of the facts that a trigger is fired with. Its docstring is its description."""
+
+Name = str | Enum
+Names = Name | Iterable[Name]
+
+
+class Actor(StrEnum):
+    """Who fires a trigger."""
+
+    CALLER = "caller"
+    AGENT = "agent"
+    RUNTIME = "runtime"
+    REVIEWER = "reviewer"
+
+
+def name_of(value: Name) -> str:
+    """The text of a state or trigger: a `StrEnum` member stands for its value, any other member for its name."""
+    if isinstance(value, Enum):
+        return value.value if isinstance(value, str) else value.name
+    return value
+
+
+def _optional_name(value: Name | None) -> str | None:
+    return None if value is None else name_of(value)
+
+
+def _names(value: Names) -> tuple[str, ...]:
+    return (name_of(value),) if isinstance(value, str | Enum) else tuple(map(name_of, value))
+
+
+def _actors(value: Names) -> tuple[Actor, ...]:
+    return tuple(map(Actor, _names(value)))
+
+
+def _name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
+    return MappingProxyType({name_of(key): _names(names) for key, names in value.items()})
+
+
+def _guards(value: Mapping[str, Guard] | Iterable[Guard]) -> Mapping[str, Guard]:
+    return MappingProxyType(dict(value) if isinstance(value, Mapping) else {guard.__name__: guard for guard in value})
+
+
+def _rows(value: Iterable[Row]) -> tuple[Row, ...]:
+    return tuple(value)
+
+
+@frozen
+class Row:
+    """On `trigger`, go from any `source` to `dest` (`None` stays) if all `guards` pass and none in `unless` does."""
+
+    trigger: str = field(converter=name_of)
+    source: tuple[str, ...] = field(converter=_names)
+    dest: str | None = field(default=None, converter=_optional_name)
+    guards: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
+    unless: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
+    by: tuple[Actor, ...] = field(default=(Actor.CALLER, Actor.AGENT), converter=_actors, kw_only=True)
+    path: Literal["normal", "stop"] | None = field(default=None, kw_only=True)
+    """How diagrams draw the row: the normal path bold, a stop dashed."""
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return (*self.guards, *(f"not {guard}" for guard in self.unless))
+
+    @property
+    def id(self) -> str:
+        """With a source state, this names the row in a journal. Adding or moving other rows doesn't change it."""
+        conditions = f" [{', '.join(self.conditions)}]" if self.conditions else ""
+        return f"{self.trigger}{conditions} -> {self.dest or '(stays)'}"
+
+    def __str__(self) -> str:
+        return f"{', '.join(map(str, self.source))}: {self.id}"
+
+
+@frozen(kw_only=True, slots=False, repr=False)
+class Definition:
+    """States, rows and named guards. For one state and trigger, the first row whose guards pass is taken."""
+
+    name: str = "phases"
+    states: tuple[str, ...] = field(converter=_names)
+    initial: str = field(converter=name_of)
+    final: tuple[str, ...] = field(default=(), converter=_names)
+    rows: tuple[Row, ...] = field(converter=_rows)
+    guards: Mapping[str, Guard] = field(default=(), converter=_guards, hash=False)
+    """By name, or a list of functions, which go by their own names."""
+    tools: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
+    """The tools that a phase allows. A phase that isn't listed allows all."""
+    groups: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
+    """Named sets of states, which diagrams draw as boxes."""
+
+    def __attrs_post_init__(self) -> None:
+        validate(self)
+
+    @cached_property
+    def triggers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(row.trigger for row in self.rows))
+
+    def rows_for(self, state: str, trigger: str) -> list[Row]:
+        """The rows that `trigger` may take from `state`, in the order in which they are tried."""
+        return self._index.get((state, trigger), [])
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, str], list[Row]]:
+        index: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            for source in row.source:
+                index.setdefault((source, row.trigger), []).append(row)
+        return index
+
+    def __repr__(self) -> str:
+        return f"<Definition {self.name!r}: {len(self.states)} states, {len(self.rows)} rows>"

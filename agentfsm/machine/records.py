@@ -1,0 +1,155 @@
+"""What a run leaves behind: journal records, which hold no payloads, and the outcome."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from agentfsm.machine.effects import Effect
+from agentfsm.machine.run import RunState
+from agentfsm.machine.step import EffectStatus, StepKind, StepStatus
+from agentfsm.machine.text import printable
+
+
+@frozen(kw_only=True)
+class Record:
+    """One row taken by the run, one of its steps or its phases. `row` is the row's id and `at` is Unix time."""
+
+    run_id: str
+    at: float
+    machine: Literal["run", "step", "phase"]
+    trigger: str
+    source: str
+    dest: str
+    row: str
+    stop_reason: str | None = None
+    step_id: str | None = None
+    tool_name: str | None = None
+    kind: StepKind | None = None
+    effect_status: EffectStatus | None = None
+    by: str | None = None
+    """The reviewer, for a verdict."""
+
+
+def _sum(left: Any, right: Any) -> Any:
+    return None if left is None or right is None else left + right
+
+
+@frozen
+class Usage:
+    """What model calls consumed. `None` is unknown, and a sum with an unknown part is unknown."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+    @property
+    def total_tokens(self) -> int | None:
+        total: int | None = _sum(self.input_tokens, self.output_tokens)
+        return total
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            _sum(self.input_tokens, other.input_tokens),
+            _sum(self.output_tokens, other.output_tokens),
+            _sum(self.cost, other.cost),
+        )
+
+
+PAYLOAD = {"payload": True}
+"""Marks the fields that hold the user's own objects. They are left out of `repr` and of JSON."""
+
+
+def _payload() -> Any:
+    return field(default=None, repr=False, eq=False, metadata=PAYLOAD)
+
+
+@frozen(kw_only=True)
+class StepRecord:
+    """One model call or tool call. Each retry of a read is a step of its own."""
+
+    id: str
+    name: str
+    kind: StepKind
+    status: StepStatus
+    effect_status: EffectStatus
+    idempotency_key: str | None = None
+    seconds: float = 0.0
+    usage: Usage | None = None
+    replayed: bool = False
+    """The result came from the ledger, and nothing was sent."""
+    late: bool = False
+    """Its code ended after it had been abandoned."""
+    incomplete: bool = False
+    """A stream that did not reach its end, so `text` is only a part."""
+    result: Any = _payload()
+    error: BaseException | None = _payload()
+    text: str | None = _payload()
+
+
+_ENDINGS = {
+    "finish": "The agent returned.",
+    "stop": "It was asked to stop.",
+    "cancel": "It was cancelled.",
+    "deadline": "It reached its deadline.",
+    "max_turns": "It used all of its turns.",
+    "budget": "It reached its budget.",
+    "fail": "It failed with an error.",
+    "escalate": "A write gave no answer, and nothing could settle it in time.",
+    "owner_lost": "Its process lost the lease on it.",
+}
+
+
+@frozen(kw_only=True)
+class Outcome:
+    """Why a run ended, what happened, and what may have happened."""
+
+    run_id: str
+    state: RunState
+    stop_reason: str
+    """The name of the trigger that stopped it, or `finish`."""
+    limit: str | None = None
+    """Which limit of the budget was reached."""
+    phase: str | None = None
+    steps: tuple[StepRecord, ...] = ()
+    uncertain: tuple[Effect, ...] = ()
+    still_running: tuple[str, ...] = ()
+    """The names of the steps, cleanups or agent that would not stop."""
+    turns: int = 0
+    usage: Usage = Usage()
+    seconds: float = 0.0
+    resumable: bool = False
+    stored: bool = True
+    hints: tuple[str, ...] = ()
+    cause: Any = _payload()
+    error: BaseException | None = _payload()
+
+    def __str__(self) -> str:
+        why = _ENDINGS[self.stop_reason].replace("budget.", f"budget of {self.limit}.")
+        if self.stop_reason == "fail" and self.error is not None:
+            why = f"It failed with {type(self.error).__name__}."
+        lines = [f"Run {self.run_id}: {self.state} after {_count(self.turns, 'turn')}, {self.seconds:.2f} s. {why}"]
+        tally = Counter(f"{step.name} {'replayed' if step.replayed else step.status}" for step in self.steps)
+        if tally:
+            lines.append("  Steps: " + _listed([text if n == 1 else f"{text} ({n})" for text, n in tally.items()]))
+        for effect in self.uncertain:
+            subject = "" if effect.subject is None else f" for {effect.subject}"
+            lines.append(f"  May have happened: {effect.tool_name}{subject}, key {effect.idempotency_key}")
+        if self.still_running:
+            lines.append(f"  Still running: {_listed(list(self.still_running))}")
+        if not self.stored:
+            lines.append("  Its ending could not be stored.")
+        if self.resumable:
+            lines.append("  It can be resumed.")
+        return "\n".join(map(printable, [*lines, *(f"  {hint}" for hint in self.hints)]))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(items: list[str], most: int = 8) -> str:
+    """The last items, which are those nearest to the stop."""
+    return ", ".join(items if len(items) <= most else [f"{len(items) - most} more", *items[-most:]])

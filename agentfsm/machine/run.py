@@ -1,0 +1,216 @@
+"""The run's table, its guards, and the facts that they read.
+
+Invariants:
+- No step starts outside the working states, past the deadline, or without the lease.
+- Every step that starts ends before the run closes: an abandoned step is ended, and an uncertain write stays open
+  while it is reconciled.
+- A run with an uncertain write ends in `effect_uncertain`, whatever stopped it.
+
+Who wins a race: the first reason. A hard stop replaces a graceful one only because it has a row from `draining`, and
+nothing has a row from `stopping` or `closing` but the loss of the owner.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import StrEnum
+from math import inf
+from typing import Any
+
+from agentfsm.machine.definition import Actor, Definition, Row
+from agentfsm.machine.engine import Edge, Machine
+
+
+class RunState(StrEnum):
+    READY = "ready"
+    CALLING_MODEL = "calling_model"
+    RUNNING_TOOLS = "running_tools"
+    RECONCILING = "reconciling"
+    DRAINING = "draining"
+    STOPPING = "stopping"
+    CLOSING = "closing"
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    MAX_TURNS = "max_turns"
+    OVER_BUDGET = "over_budget"
+    FAILED = "failed"
+    EFFECT_UNCERTAIN = "effect_uncertain"
+
+
+WORKING = ("ready", "calling_model", "running_tools")
+LIVE = (*WORKING, "reconciling")
+ENDS = ("completed", "cancelled", "timed_out", "max_turns", "over_budget", "failed", "effect_uncertain")
+GRACEFUL_STOPS = ("stop", "max_turns", "budget")
+HARD_STOPS = ("cancel", "deadline", "fail", "escalate")
+_REASONS = frozenset((*GRACEFUL_STOPS, *HARD_STOPS, "finish"))
+
+
+def may_start(run: RunMachine) -> bool:
+    """The clock is short of the deadline and of the lease's end, and no run around this one has stopped."""
+    now = run.clock()
+    if now >= run.deadline or now >= run.lease_until:
+        return False
+    return run.parent is None or (run.parent.stop_reason is None and may_start(run.parent))
+
+
+def turns_left(run: RunMachine) -> bool:
+    """This run, and each run around it, has made fewer than `max_turns` model calls."""
+    return run.turns < run.max_turns and (run.parent is None or turns_left(run.parent))
+
+
+def idle(run: RunMachine) -> bool:
+    """No step is open."""
+    return not (run.models or run.tools)
+
+
+def no_tools(run: RunMachine) -> bool:
+    """No tool step is open."""
+    return not run.tools
+
+
+def no_lookup_open(run: RunMachine) -> bool:
+    """No write is being reconciled."""
+    return not run.lookups
+
+
+def effects_unknown(run: RunMachine) -> bool:
+    """Some write may or may not have happened."""
+    return run.unknown > 0
+
+
+def resumable(run: RunMachine) -> bool:
+    """The run is stored, and no cancel has made its end final."""
+    return not run.final
+
+
+def _stopped_by(*reasons: str) -> Callable[[RunMachine], bool]:
+    def guard(run: RunMachine) -> bool:
+        return run.stop_reason in reasons
+
+    guard.__doc__ = f"The stop reason is {' or '.join(reasons)}."
+    return guard
+
+
+_CALLER, _AGENT, _RUNTIME = Actor.CALLER, Actor.AGENT, Actor.RUNTIME
+_BUSY = ("calling_model", "running_tools")
+
+RUN = Definition(
+    name="run",
+    states=RunState,
+    initial="ready",
+    final=ENDS,
+    groups={"live": LIVE, "working": WORKING},
+    guards={
+        **{g.__name__: g for g in (may_start, turns_left, idle, no_tools, no_lookup_open, effects_unknown, resumable)},
+        "by_finish": _stopped_by("finish", "stop"),
+        "by_cancel": _stopped_by("cancel"),
+        "by_deadline": _stopped_by("deadline"),
+        "by_max_turns": _stopped_by("max_turns"),
+        "by_budget": _stopped_by("budget"),
+        "by_failure": _stopped_by("fail", "owner_lost", "escalate"),
+    },
+    rows=[
+        Row("start_model", WORKING[:2], "calling_model", guards=("may_start", "turns_left"), by=_AGENT, path="normal"),
+        Row("start_model", "running_tools", guards=("may_start", "turns_left"), by=_AGENT),
+        Row("start_tool", WORKING, "running_tools", guards="may_start", by=_AGENT, path="normal"),
+        Row("step_ended", _BUSY, "ready", guards="idle", by=_RUNTIME, path="normal"),
+        Row("step_ended", "running_tools", "calling_model", guards="no_tools", by=_RUNTIME),
+        Row("step_ended", (*_BUSY, "reconciling", "draining", "stopping"), by=_RUNTIME),
+        Row("uncertain_effect", ("running_tools", "reconciling"), "reconciling", by=_RUNTIME),
+        Row("uncertain_effect", ("draining", "stopping"), by=_RUNTIME),
+        Row("reconciled", "reconciling", "running_tools", guards="no_lookup_open", by=_RUNTIME),
+        Row("escalate", ("reconciling", "draining"), "stopping", by=_RUNTIME, path="stop"),
+        Row("stop", LIVE, "draining", by=(_CALLER, _AGENT), path="stop"),
+        Row("max_turns", LIVE, "draining", by=_RUNTIME, path="stop"),
+        Row("budget", LIVE, "draining", by=_RUNTIME, path="stop"),
+        Row("cancel", (*LIVE, "draining"), "stopping", by=(_CALLER, _AGENT), path="stop"),
+        Row("deadline", (*LIVE, "draining"), "stopping", by=_RUNTIME, path="stop"),
+        Row("fail", (*LIVE, "draining"), "stopping", by=_RUNTIME, path="stop"),
+        Row("finish", "ready", "closing", by=_AGENT, path="normal"),
+        Row("finish", (*_BUSY, "reconciling"), "stopping", by=_AGENT),
+        Row("drained", "draining", "stopping", guards="idle", by=_RUNTIME),
+        Row("owner_lost", (*LIVE, "draining", "stopping", "closing"), "stopping", by=_RUNTIME, path="stop"),
+        Row("quiesced", "stopping", "closing", guards="idle", by=_RUNTIME),
+        Row("settle", "closing", "effect_uncertain", guards="effects_unknown", by=_RUNTIME),
+        Row("settle", "closing", "completed", guards="by_finish", by=_RUNTIME, path="normal"),
+        Row("settle", "closing", "cancelled", guards="by_cancel", by=_RUNTIME),
+        Row("settle", "closing", "timed_out", guards="by_deadline", by=_RUNTIME),
+        Row("settle", "closing", "max_turns", guards="by_max_turns", by=_RUNTIME),
+        Row("settle", "closing", "over_budget", guards="by_budget", by=_RUNTIME),
+        Row("settle", "closing", "failed", guards="by_failure", by=_RUNTIME),
+        Row("resume", ENDS[1:], "ready", guards="resumable", by=_CALLER),
+    ],
+)
+
+
+class RunMachine(Machine):
+    """`RUN` with its facts. Triggers keep the counts and the stop reason; whoever drives it supplies the rest.
+
+    `step_ended` and `reconciled` are judged on the counts after the event, so fire them through `end_step` and
+    `end_lookup`.
+    """
+
+    __slots__ = (
+        *("clock", "deadline", "lease_until", "max_turns", "parent"),
+        *("final", "lookups", "models", "stop_reason", "tools", "turns", "unknown"),
+    )
+
+    def __init__(
+        self,
+        *,
+        max_turns: float = inf,
+        deadline: float = inf,
+        clock: Callable[[], float] = lambda: 0.0,
+        parent: RunMachine | None = None,
+        definition: Definition = RUN,
+        state: str | None = None,
+    ) -> None:
+        super().__init__(definition, state)
+        self.max_turns = max_turns
+        self.deadline = deadline
+        self.lease_until = inf
+        self.clock = clock
+        self.parent = parent
+        self.turns = self.models = self.tools = self.lookups = self.unknown = 0
+        self.stop_reason: str | None = None
+        self.final = False
+
+    def attempt(self, trigger: str, facts: Any = None) -> Edge | None:
+        edge: Any = self._events[trigger].trigger(self, self)
+        if edge is None:
+            return None
+        if trigger == "start_model":
+            self.models += 1
+            run: RunMachine | None = self
+            while run is not None:
+                run.turns += 1
+                run = run.parent
+        elif trigger == "start_tool":
+            self.tools += 1
+        elif trigger == "uncertain_effect":
+            self.lookups += 1
+        elif trigger in _REASONS or (trigger == "owner_lost" and self.stop_reason not in HARD_STOPS):
+            self.stop_reason = trigger
+        elif trigger == "resume":
+            self.stop_reason = None
+        return edge  # type: ignore[no-any-return]
+
+    def end_step(self, *, model: bool) -> Edge | None:
+        """An open model call, or an open tool, has ended. `None` if there was none."""
+        if not (self.models if model else self.tools):
+            return None
+        if model:
+            self.models -= 1
+        else:
+            self.tools -= 1
+        return self._events["step_ended"].trigger(self, self)  # type: ignore[return-value]
+
+    def end_lookup(self, *, known: bool) -> Edge | None:
+        """A reconciliation has ended. `None` if no row applies: others are open, or the run is stopping anyway."""
+        if not self.lookups:
+            return None
+        self.lookups -= 1
+        if not known:
+            self.unknown += 1
+        return self.attempt("reconciled" if known else "escalate")

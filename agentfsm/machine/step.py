@@ -1,0 +1,136 @@
+"""The step's table, its guards, and the facts that they read.
+
+Invariants:
+- The user's function is called only after `start`, which a stopped run refuses.
+- A write that was sent leaves `running` as `succeeded`, as `failed` on its own word that nothing was applied, or as
+  `effect_uncertain`. Only evidence leaves `effect_uncertain`, and the agent supplies none.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any
+
+from agentfsm.machine.definition import Actor, Definition, Row
+from agentfsm.machine.engine import Edge, Machine
+from agentfsm.machine.run import RunMachine, may_start
+
+
+class StepKind(StrEnum):
+    MODEL = "model"
+    READ = "read"
+    WRITE = "write"
+
+
+class StepStatus(StrEnum):
+    PENDING = "pending"
+    AWAITING_INPUT = "awaiting_input"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    SKIPPED = "skipped"
+    EFFECT_UNCERTAIN = "effect_uncertain"
+
+
+class EffectStatus(StrEnum):
+    NONE = "none"
+    NOT_STARTED = "not_started"
+    IN_FLIGHT = "in_flight"
+    CONFIRMED = "confirmed"
+    NOT_APPLIED = "not_applied"
+    UNCERTAIN = "uncertain"
+    COMPENSATED = "compensated"
+
+
+def run_allows(step: StepMachine) -> bool:
+    """The step's run has not stopped, and passes its own guard `may_start`."""
+    return step.facts.stop_reason is None and may_start(step.facts)
+
+
+def started(step: StepMachine) -> bool:
+    """The user's function has been called."""
+    return step.started
+
+
+def sent(step: StepMachine) -> bool:
+    """The step is a write, and the user's function has been called."""
+    return step.started and step.kind is StepKind.WRITE
+
+
+_RUNTIME = Actor.RUNTIME
+_BEGUN = ("awaiting_input", "running")
+
+STEP = Definition(
+    name="step",
+    states=StepStatus,
+    initial="pending",
+    final=("succeeded", "failed", "cancelled", "timed_out", "skipped", "effect_uncertain"),
+    groups={"begun": _BEGUN},
+    guards=[run_allows, started, sent],
+    rows=[
+        Row("start", "pending", "running", guards="run_allows", by=_RUNTIME, path="normal"),
+        Row("skip", "pending", "skipped", by=_RUNTIME, path="stop"),
+        Row("replay", "pending", "succeeded", by=_RUNTIME),
+        Row("ask", ("pending", "running"), "awaiting_input", guards="run_allows", by=_RUNTIME),
+        Row("answer", "awaiting_input", "running", guards=("run_allows", "started"), by=Actor.CALLER),
+        Row("answer", "awaiting_input", "pending", guards="run_allows", by=Actor.CALLER),
+        Row("succeed", "running", "succeeded", by=_RUNTIME, path="normal"),
+        Row("decline", "running", "failed", guards="sent", by=_RUNTIME),
+        Row("fail", "running", "effect_uncertain", guards="sent", by=_RUNTIME),
+        Row("fail", "running", "failed", by=_RUNTIME),
+        Row("cancel", _BEGUN, "effect_uncertain", guards="sent", by=_RUNTIME, path="stop"),
+        Row("cancel", _BEGUN, "cancelled", by=_RUNTIME, path="stop"),
+        Row("time_out", _BEGUN, "effect_uncertain", guards="sent", by=_RUNTIME, path="stop"),
+        Row("time_out", _BEGUN, "timed_out", by=_RUNTIME, path="stop"),
+        Row("confirm", "effect_uncertain", "succeeded", by=(_RUNTIME, Actor.REVIEWER)),
+        Row("rule_out", "effect_uncertain", "failed", by=(_RUNTIME, Actor.REVIEWER)),
+        Row("compensate", "effect_uncertain", "failed", by=_RUNTIME),
+    ],
+)
+
+OPEN_STATUSES = frozenset(("pending", "awaiting_input", "running"))
+
+_EFFECT_BY_STATUS = {
+    "awaiting_input": EffectStatus.IN_FLIGHT,
+    "running": EffectStatus.IN_FLIGHT,
+    "succeeded": EffectStatus.CONFIRMED,
+    "failed": EffectStatus.NOT_APPLIED,
+    "effect_uncertain": EffectStatus.UNCERTAIN,
+}
+
+
+def effect_status(kind: StepKind, status: str, last_trigger: str | None, *, started: bool) -> EffectStatus:
+    if kind is not StepKind.WRITE:
+        return EffectStatus.NONE
+    if last_trigger == "compensate":
+        return EffectStatus.COMPENSATED
+    return _EFFECT_BY_STATUS[status] if started or status == "succeeded" else EffectStatus.NOT_STARTED
+
+
+class StepMachine(Machine):
+    """`STEP` with its facts, among them those of its run."""
+
+    __slots__ = ("facts", "kind", "last_trigger", "started")
+
+    def __init__(
+        self, kind: StepKind, run: RunMachine, *, definition: Definition = STEP, state: str | None = None
+    ) -> None:
+        super().__init__(definition, state)
+        self.kind = kind
+        self.facts = run
+        self.started = False
+        self.last_trigger: str | None = None
+
+    def attempt(self, trigger: str, facts: Any = None) -> Edge | None:
+        edge: Any = self._events[trigger].trigger(self, self)
+        if edge is not None:
+            self.last_trigger = trigger
+            if trigger == "start":
+                self.started = True
+        return edge  # type: ignore[no-any-return]
+
+    @property
+    def effect_status(self) -> EffectStatus:
+        return effect_status(self.kind, self.state, self.last_trigger, started=self.started)
