@@ -1,1 +1,32 @@
 """Where runs and effects are kept: one small protocol, and the operations that are written once on top of it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from agentfsm.store.memory import MemoryStore
+from agentfsm.store.protocol import Store, StoreError
+
+
+def open_store(path_or_url: str | os.PathLike[str]) -> Store:
+    """Opens a SQLite file, a `postgresql://` URL or `":memory:"`, and makes the store there if there is none."""
+    if isinstance(path_or_url, str):
+        if path_or_url == ":memory:":
+            return MemoryStore(keeps_runs=True)
+        if url := re.match(r"\s*([\w+.-]+)://", path_or_url):
+            return _open_url(url[1], path_or_url.strip())
+
+    from agentfsm.store.sqlite import SqliteStore
+
+    return SqliteStore(path_or_url)
+
+
+def _open_url(scheme: str, url: str) -> Store:
+    if scheme not in ("postgresql", "postgres"):
+        raise StoreError(f"There is no store for {scheme}:// URLs. Give a SQLite file's path or a postgresql:// URL.")
+    try:
+        from agentfsm.store.postgres import PostgresStore
+    except ImportError as error:
+        raise StoreError("A PostgreSQL store needs psycopg. Install agentfsm with its `postgres` extra.") from error
+    return PostgresStore(url)

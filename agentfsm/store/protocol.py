@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Protocol, Self
 
 from attrs import frozen
 
@@ -101,7 +101,8 @@ class Transaction(Protocol):
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
 
-    def put_cancel(self, run_id: str, *, resumable: bool) -> None: ...
+    def put_cancel(self, run_id: str, *, resumable: bool) -> None:
+        """A request that rules out a resume stays so, whatever is asked after it."""
 
     def drop_cancel(self, run_id: str) -> None: ...
 
@@ -131,3 +132,9 @@ class Store(Protocol):
         """Blocks until `cancels` is worth reading again (true), or for at most `timeout` seconds (false)."""
 
     def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
