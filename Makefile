@@ -1,0 +1,42 @@
+# Each target installs what it needs: Python packages in .venv, and programs through .ci/need.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/node/bin
+
+.PHONY: demo test test-scale bench lint
+
+demo: .venv/.core
+	@$(BIN)/python -m examples.refund_agent
+
+test: .venv/.dev
+	@sh .ci/need chromium node
+	$(BIN)/pytest -n auto --maxprocesses=4 $(ARGS)
+
+test-scale: .venv/.dev
+	@sh .ci/need postgres temporal
+	$(BIN)/pytest -m scale $(ARGS)
+
+bench: .venv/.dev
+	@sh .ci/need postgres
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+	$(BIN)/agentfsm diagram --check diagrams
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "agentfsm needs Python 3.11+: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+# The frameworks bring some hundreds of packages, which uv installs many times faster than pip.
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	@touch $@ .venv/.core
