@@ -102,7 +102,9 @@ class Machine:
             possible = [name for name in self.definition.triggers if self.definition.rows_for(self.state, name)]
             raise TransitionRefused(f"{refusal}: no row has it. Rows from here have {possible or 'no trigger'}.")
         if by is not None and any(by not in row.by for row in rows):
-            chosen = next((row for row in rows if not self._objections(row, facts)), None)
+            # An actor with no row here is refused whatever the guards say, now or a moment later.
+            fallback = None if any(by in row.by for row in rows) else rows[0]
+            chosen = next((row for row in rows if not self._objections(row, facts)), fallback)
             if chosen is not None and by not in chosen.by:
                 raise TransitionRefused(f"{refusal}: it is fired by the {' or '.join(chosen.by)}, not by the {by}.")
         if edge := self.attempt(trigger, facts):

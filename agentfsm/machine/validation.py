@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentfsm.machine.definition import Definition, Row
@@ -16,7 +17,7 @@ class InvalidDefinition(ValueError):
 
 def validate(definition: Definition) -> None:
     # Each check may assume that the ones before it have passed.
-    for check in (_names, _unknown_states, _guards, _shadowed_rows, _unreachable_states, _dead_ends):
+    for check in (_names, _unknown_states, _guards, _guard_functions, _shadowed_rows, _unreachable_states, _dead_ends):
         for problem in check(definition):
             raise InvalidDefinition(f"Machine {definition.name!r}: {problem}")
 
@@ -26,10 +27,12 @@ def _numbered(definition: Definition) -> Iterator[tuple[str, Row]]:
 
 
 def _names(definition: Definition) -> Iterator[str]:
-    for row in definition.rows:
+    for number, row in enumerate(definition.rows, 1):
         if not hasattr(row, "trigger"):
             yield f"{row!r} is not a Row. Write Row(trigger, source, dest)."
-    for name in (*definition.states, *definition.triggers):
+        if any(map(callable, (*row.guards, *row.unless))):
+            yield f"row {number} has a function for a guard. Give the row its name, and list the function in guards."
+    for name in (*definition.states, *(row.trigger for row in definition.rows)):
         if not isinstance(name, str) or not name:
             yield f"{name!r} can't name a state or a trigger. Use a string that isn't empty, or an enum member."
     for state, count in Counter(definition.states).items():
@@ -53,7 +56,7 @@ def _unknown_states(definition: Definition) -> Iterator[str]:
     ]
     for place, states in mentions:
         for state in states:
-            if state not in known:
+            if not isinstance(state, str) or state not in known:
                 yield f"{place} names the unknown state {state!r}. Correct it, or add it to states."
 
 
@@ -65,6 +68,25 @@ def _guards(definition: Definition) -> Iterator[str]:
         for guard in row.guards:
             if guard in row.unless:
                 yield f"{place} needs {guard!r} both to pass and to fail. Remove one of the two."
+
+
+def _guard_functions(definition: Definition) -> Iterator[str]:
+    defers = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    for name, guard in definition.guards.items():
+        if any(test(function) for test in defers for function in (guard, type(guard).__call__)):
+            yield f"guard {name!r} would always pass, since it is async or yields. Make it a plain function."
+        if not _takes_one_argument(guard):
+            yield f"guard {name!r} must take one argument: the facts that the trigger is fired with."
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions have no signature
+        pass
+    return True
 
 
 def _shadowed_rows(definition: Definition) -> Iterator[str]:

@@ -1,0 +1,108 @@
+import functools
+import re
+from enum import Enum, StrEnum
+
+import pytest
+from attrs.exceptions import FrozenInstanceError
+
+from agentfsm import Definition, Row
+from agentfsm.machine.validation import InvalidDefinition
+
+GO = Row("go", "a", "b")
+GUARDED = Row("go", "a", "b", guards="ok")
+
+
+def define(**changes):
+    return Definition(
+        **{"states": ["a", "b"], "initial": "a", "final": "b", "rows": [GO], "guards": {"ok": bool}} | changes
+    )
+
+
+async def asks(facts):
+    return False
+
+
+def yields(facts):
+    yield False
+
+
+class Asks:
+    async def __call__(self, facts):
+        return False
+
+
+BAD = {
+    "is not a Row": {"rows": [("go", "a", "b")]},
+    "'' can't name": {"states": ["a", "b", ""]},
+    "3 can't name": {"rows": [Row(3, "a", "b")]},
+    "'a' is listed 2 times": {"states": ["a", "b", "a"]},
+    "row 2 (: no -> b) can never be taken": {"rows": [GO, Row("no", [], "b")]},
+    "row 1 (a: go -> b) can never be taken": {"rows": [Row("go", "a", "b", by=[])]},
+    "path='bold'": {"rows": [Row("go", "a", "b", path="bold")]},
+    "initial names the unknown state 'c'": {"initial": "c"},
+    "final names the unknown state 'c'": {"final": "c"},
+    "tools names the unknown state 'c'": {"tools": {"c": ["refund"]}},
+    "group 'g' names the unknown state 'c'": {"groups": {"g": ["a", "c"]}},
+    "row 1 (a: go -> c) names the unknown state 'c'": {"rows": [Row("go", "a", "c")]},
+    "row 2 (c: go -> b) names the unknown state 'c'": {"rows": [GO, Row("go", "c", "b")]},
+    "row 1 (a: go -> ['b']) names the unknown state": {"rows": [Row("go", "a", ["b"])]},
+    "unknown guard 'no'": {"rows": [Row("go", "a", "b", unless="no")]},
+    "unknown guard 'ok'": {"rows": [GUARDED], "guards": {"ok": True}},
+    "row 1 has a function for a guard": {"rows": [Row("go", "a", "b", guards=[yields])]},
+    "both to pass and to fail": {"rows": [Row("go", "a", "b", guards="ok", unless="ok")]},
+    "row 2 (a: go [ok] -> b) is never taken from 'a', since row 1": {"rows": [GO, GUARDED]},
+    "row 2 (a: go -> b) is never taken": {"rows": [GO, GO]},
+    "'c' is unreachable from 'a'": {"states": ["a", "b", "c"], "rows": [GO, Row("go", "c", "b")]},
+    "'c', entered by row 2 (a: stray -> c), is a dead end": {
+        "states": ["a", "b", "c", "d"],
+        "rows": [GO, Row("stray", "a", "c"), Row("on", "c", "d"), Row("on", "d", "c")],
+    },
+    "'b', entered by row 1 (a: go -> b), is a dead end": {"final": [], "rows": [GO, Row("go", "b", "b")]},
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_definition_is_refused_with_its_cause(message):
+    with pytest.raises(InvalidDefinition, match=re.escape(message)):
+        define(**BAD[message])
+
+
+@pytest.mark.parametrize("guard", [asks, functools.partial(asks), Asks(), yields])
+def test_a_guard_whose_result_would_always_be_true_is_refused(guard):
+    with pytest.raises(InvalidDefinition, match="'ok' would always pass"):
+        define(rows=[GUARDED], guards={"ok": guard})
+
+
+@pytest.mark.parametrize("guard", [lambda: True, lambda facts, more: True])
+def test_a_guard_must_take_the_facts(guard):
+    with pytest.raises(InvalidDefinition, match="'ok' must take one argument"):
+        define(rows=[GUARDED], guards={"ok": guard})
+
+
+def test_a_guarded_row_may_come_before_its_fallback():
+    assert define(rows=[GUARDED, GO]).rows_for("a", "go") == [GUARDED, GO]
+
+
+def test_a_machine_without_an_end_may_cycle():
+    assert define(final=[], rows=[GO, Row("back", "b", "a")]).triggers == ("go", "back")
+
+
+@pytest.mark.parametrize("states", [Enum("States", "a b"), StrEnum("States", "A B")])
+def test_enum_members_stand_for_their_names(states):
+    first, second = states
+    assert define(states=states, initial=first, final=second, rows=[Row("go", first, second)]) == define()
+
+
+def test_a_definition_is_a_frozen_value():
+    rows = [GO]
+    definition = define(rows=rows)
+    rows.clear()
+    assert {definition, define()} == {definition}
+    with pytest.raises(FrozenInstanceError):
+        definition.initial = "b"
+    with pytest.raises(TypeError):
+        definition.guards["ok"] = int
+
+
+def test_a_row_is_named_by_what_it_does():
+    assert Row("go", "a", guards=["x", "y"], unless="z").id == "go [x, y, not z] -> (stays)"
