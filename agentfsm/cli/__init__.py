@@ -2,6 +2,8 @@
 
 import typer
 
+from agentfsm.cli import diagram
+
 app = typer.Typer(
     help="Run, stop, review and draw agents.",
     no_args_is_help=True,
@@ -9,6 +11,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(diagram.diagram)
+app.command()(diagram.diff)
 
 
 def main() -> None:

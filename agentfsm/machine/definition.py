@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, StrEnum
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import field, frozen
 
 from agentfsm.machine.validation import validate
+
+if TYPE_CHECKING:
+    import transitions
 
 Guard = Callable[[Any], object]
 """A pure test of the facts that a trigger is fired with. Its docstring is its description."""
@@ -105,6 +108,23 @@ class Definition:
     def __attrs_post_init__(self) -> None:
         validate(self)
 
+    @staticmethod
+    def from_transitions(
+        machine: transitions.Machine,
+        *,
+        name: str | None = None,
+        final: Names | None = None,
+        tools: Mapping[Any, Names] | None = None,
+        ignore_callbacks: bool = False,
+    ) -> Definition:
+        """The table of a flat `transitions.Machine`. Unless `final` is given, states with no way out are ends too.
+
+        A definition runs no callbacks, so a machine that has some is refused unless `ignore_callbacks` is set.
+        """
+        from agentfsm.machine.importing import imported
+
+        return imported(machine, name=name, final=final, tools=tools or {}, ignore_callbacks=ignore_callbacks)
+
     @cached_property
     def triggers(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(row.trigger for row in self.rows))
@@ -123,3 +143,8 @@ class Definition:
 
     def __repr__(self) -> str:
         return f"<Definition {self.name!r}: {len(self.states)} states, {len(self.rows)} rows>"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from agentfsm.diagram import notebook_display
+
+        return notebook_display(self)

@@ -145,6 +145,11 @@ class Outcome:
             lines.append("  It can be resumed.")
         return "\n".join(map(printable, [*lines, *(f"  {hint}" for hint in self.hints)]))
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from agentfsm.diagram import notebook_display
+
+        return notebook_display(self)
+
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
