@@ -28,6 +28,8 @@ class Effect:
     run_id: str = field(default="", repr=False)
     """The root run that last sent it."""
     step_id: str = field(default="", repr=False)
+    call_id: str | None = field(default=None, repr=False)
+    """The model's id for the call, if an integration knew it. It finds the result in a history, and is no key."""
     conversation: str | None = field(default=None, repr=False)
     scope: str = field(default="", repr=False)
     """A digest of its conversation (else its root run), tool and subject."""
