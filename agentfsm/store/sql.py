@@ -39,8 +39,8 @@ CREATE TABLE agentfsm_journal (batch {{serial}} PRIMARY KEY, run_id {{name}} NOT
 CREATE INDEX agentfsm_journal_by_run ON agentfsm_journal (run_id);
 CREATE TABLE agentfsm_effects (
     idempotency_key {{name}} PRIMARY KEY, tool_name TEXT NOT NULL, subject TEXT NOT NULL, status TEXT NOT NULL,
-    run_id {{name}} NOT NULL, step_id TEXT NOT NULL, conversation TEXT, scope {{name}} NOT NULL, digest TEXT NOT NULL,
-    holder {{name}}, version BIGINT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL,
+    run_id {{name}} NOT NULL, step_id TEXT NOT NULL, call_id TEXT, conversation TEXT, scope {{name}} NOT NULL,
+    digest TEXT NOT NULL, holder {{name}}, version BIGINT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL,
     seen_by {{name}} NOT NULL, seen_at FLOAT, result TEXT
 );
 CREATE INDEX agentfsm_effects_by_scope ON agentfsm_effects (scope, seen_at, seen_by);

@@ -19,6 +19,9 @@ from agentfsm.store.sql import LOCK_WAIT, SqlTransaction
 _POLL = 0.02
 """Seconds between two looks for a commit, which may be a cancel."""
 
+_RETRY = 0.0005
+"""Seconds between two tries for the file. SQLite's own waits grow to 100 ms, in which busier processes starve one."""
+
 _OPEN_WAIT = 10.0
 
 
@@ -49,7 +52,7 @@ class _Line:
         self._connection: sqlite3.Connection | None = None
         self.lock = threading.Lock()
         self.closed = False
-        self.durable: bool | None = None
+        self._durable: bool | None = None
         self.data_version: int | None = None
         with _files:
             _lines.add(self)
@@ -69,16 +72,31 @@ class _Line:
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False)
+        wait = 0 if self._write else LOCK_WAIT
+        connection = sqlite3.connect(uri, uri=True, timeout=wait, isolation_level=None, check_same_thread=False)
         # On macOS, a plain fsync leaves the data in the drive's cache.
         connection.execute("PRAGMA fullfsync = ON" if self._write else "PRAGMA query_only = ON")
         self._connection = connection
         return connection
 
+    def begin_write(self, connection: sqlite3.Connection, *, durable: bool) -> None:
+        give_up = time.monotonic() + LOCK_WAIT
+        while True:
+            try:
+                if durable is not self._durable:
+                    connection.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
+                    self._durable = durable
+                connection.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
+                    raise
+            time.sleep(_RETRY)
+
     def disconnect(self) -> None:
         if self._connection is not None:
             self._connection.close()
-        self._connection = self.durable = self.data_version = None
+        self._connection = self._durable = self.data_version = None
 
 
 _files = threading.RLock()
@@ -111,9 +129,13 @@ def _foreign(path: Path) -> StoreError:
     return StoreError(f"{printable(str(path))} is not an agentfsm store, and was left as it is. Give another path.")
 
 
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 def _explained(error: sqlite3.Error, path: Path) -> StoreError:
     place = _place(path)
-    match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+    match _code(error):
         case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED | sqlite3.SQLITE_PROTOCOL:
             return StoreUnavailable(f"{place} is locked by another connection.")
         case sqlite3.SQLITE_NOTADB:
@@ -192,11 +214,11 @@ class SqliteStore(Store):
     def transaction(self, *, write: bool = True, durable: bool = False) -> Iterator[_Transaction]:
         line = self._writer if write else self._reader
         with line.connection() as connection:
-            if write and durable is not line.durable:
-                connection.execute("PRAGMA synchronous = FULL" if durable else "PRAGMA synchronous = NORMAL")
-                line.durable = durable
             try:
-                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                if write:
+                    line.begin_write(connection, durable=durable)
+                else:
+                    connection.execute("BEGIN")
                 yield _Transaction(connection)
                 connection.execute("COMMIT")
             except BaseException:

@@ -13,8 +13,8 @@ CREATE TABLE agentfsm_journal (batch INTEGER PRIMARY KEY, run_id TEXT NOT NULL, 
 CREATE INDEX agentfsm_journal_by_run ON agentfsm_journal (run_id);
 CREATE TABLE agentfsm_effects (
     idempotency_key TEXT PRIMARY KEY, tool_name TEXT NOT NULL, subject TEXT NOT NULL, status TEXT NOT NULL,
-    run_id TEXT NOT NULL, step_id TEXT NOT NULL, conversation TEXT, scope TEXT NOT NULL, digest TEXT NOT NULL,
-    holder TEXT, version BIGINT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL,
+    run_id TEXT NOT NULL, step_id TEXT NOT NULL, call_id TEXT, conversation TEXT, scope TEXT NOT NULL,
+    digest TEXT NOT NULL, holder TEXT, version BIGINT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL,
     seen_by TEXT NOT NULL, seen_at FLOAT, result TEXT
 );
 CREATE INDEX agentfsm_effects_by_scope ON agentfsm_effects (scope, seen_at, seen_by);
@@ -28,8 +28,8 @@ INSERT INTO agentfsm_runs VALUES (
     2, 'token-2', 1800000005.123456, 3, 1800000000.1, 1800000001.2, 1800000002.3
 );
 INSERT INTO agentfsm_effects VALUES (
-    'key-1', 'refund', '{"order":"42","lines":[1,2.5,null,true]}', 'uncertain', 'run-1', 'step-2', 'chat-7',
-    'scope-1', 'digest-1', 'run-2', 3, 1800000001.5, 1800000001.654321, 'token-1', 1800000001.7, '{"id":"re_1"}'
+    'key-1', 'refund', '{"order":"42","lines":[1,2.5,null,true]}', 'uncertain', 'run-1', 'step-2',
+    'call-1', 'chat-7', 'scope-1', 'digest-1', 'run-2', 3, 1800000001.5, 1800000001.654321, 'token-1', 1800000001.7, '{"id":"re_1"}'
 );
 INSERT INTO agentfsm_journal (run_id, records) VALUES ('run-1', '[["run-1",1800000001.25,"run","start_tool","a","b","row-1",null,null,null,null,null,null],["child-1",1800000001.5,"step","resolve","effect_uncertain","succeeded","row-2","cancel","step-2","refund","write","confirmed","reviewer"]]');
 INSERT INTO agentfsm_checkpoints VALUES ('run-1', '{"messages":[]}');

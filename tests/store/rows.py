@@ -33,6 +33,7 @@ EFFECT = Effect(
     status=EffectStatus.UNCERTAIN,
     run_id="run-1",
     step_id="step-2",
+    call_id="call-1",
     conversation="chat-7",
     scope="scope-1",
     digest="digest-1",

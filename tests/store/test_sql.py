@@ -196,8 +196,8 @@ WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < 10000
 INSERT INTO agentfsm_runs
 SELECT 'r' || n, 'chat', 'completed', 'finish', NULL, FALSE, '[1,1,1,1,1,1,1,1,1]', 1, NULL, 0, 0, n, n, n FROM numbers;
 INSERT INTO agentfsm_effects
-SELECT 'k' || n, 'refund', 'null', 'confirmed', 'r' || n, '', 'chat', 'scope', '', NULL, 1, n, n, 't' || n, n, '1'
-FROM numbers;
+SELECT 'k' || n, 'refund', 'null', 'confirmed', 'r' || n, '', NULL, 'chat', 'scope', '', NULL, 1, n, n,
+'t' || n, n, '1' FROM numbers;
 INSERT INTO agentfsm_journal (run_id, records) SELECT 'r' || n, '[]' FROM numbers;
 """
 

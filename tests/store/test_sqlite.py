@@ -134,7 +134,7 @@ def test_seen_effects_add_no_work_to_a_write(path, sighting):
         run_sql(
             path,
             f"""WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < 5000)
-            INSERT INTO agentfsm_effects SELECT n, '', '1', 'confirmed', n, '', NULL, 'scope', '', NULL, 1, n, n,
+            INSERT INTO agentfsm_effects SELECT n, '', '1', 'confirmed', n, '', NULL, NULL, 'scope', '', NULL, 1, n, n,
             {sighting}, NULL FROM up""",
         )
         assert instructions(store) < 2 * when_empty
