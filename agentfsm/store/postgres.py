@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -149,6 +151,7 @@ class PostgresStore(Store):
             if not tx.check_format("The PostgreSQL store"):
                 tx.create_tables()
         self._start()
+        _stores.add(self)
 
     def _connect(self) -> _Connection:
         return psycopg.connect(**self._parameters)
@@ -220,3 +223,13 @@ class PostgresStore(Store):
             with self._listening:
                 self._stop_listening()
             self._pool.close()
+
+
+_stores: weakref.WeakSet[PostgresStore] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    # From Python 3.13, a pool that is still open delays the exit by 10 s, waiting for threads that no longer run.
+    for store in list(_stores):
+        store.close()

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -76,9 +78,6 @@ def test_stores_share_a_database_with_other_tables_and_with_each_other(postgres_
 def test_a_restart_loses_no_commit_and_the_store_comes_back(postgres, postgres_url, crash, caplog):
     caplog.set_level("DEBUG")
     with open_store(f"{postgres_url}?options=-csynchronous_commit%3Doff") as store:
-        with ExitStack() as stack:
-            for _ in range(store.lanes):
-                stack.enter_context(store.transaction(write=False))
         store.await_cancels(1)
         put(store, RUN)
         with pytest.raises(StoreUnavailable), store.transaction() as tx:
@@ -93,6 +92,30 @@ def test_a_restart_loses_no_commit_and_the_store_comes_back(postgres, postgres_u
         do(store, "put_cancel", RUN.id, resumable=False)
         assert store.await_cancels(30)
     assert postgres.password not in caplog.text
+
+
+@pytest.mark.scale
+def test_a_restart_fails_one_transaction_however_many_connections_were_idle(postgres, postgres_url):
+    with open_store(postgres_url) as store:
+        with ExitStack() as stack:
+            for _ in range(store.lanes):
+                stack.enter_context(store.transaction(write=False))
+        postgres.restart()
+        with pytest.raises(StoreUnavailable):
+            put(store, RUN)
+        put(store, RUN)
+
+
+@pytest.mark.scale
+def test_a_store_that_is_left_open_is_closed_at_exit(postgres_url):
+    script = """
+import atexit, sys, threading
+atexit.register(lambda: print(threading.active_count()))
+from agentfsm.store import open_store
+store = open_store(sys.argv[1])
+"""
+    result = subprocess.run([sys.executable, "-c", script, postgres_url], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("1\n", "")
 
 
 @pytest.mark.scale

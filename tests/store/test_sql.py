@@ -115,7 +115,7 @@ def test_a_locked_store_is_unavailable_to_writers_and_still_read(location):
     with open_store(location) as holder:
         put(holder, RUN)
         with holder.transaction() as tx:
-            tx.put_run(StoredRun(id=RUN.id))
+            tx.run(RUN.id)
             store = open_store(location)
             assert get(store, "run", RUN.id) == RUN
             with pytest.raises(StoreUnavailable, match="lock"):
