@@ -2,7 +2,7 @@
 
 import typer
 
-from agentfsm.cli import diagram
+from agentfsm.cli import check, diagram
 
 app = typer.Typer(
     help="Run, stop, review and draw agents.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 )
 app.command()(diagram.diagram)
 app.command()(diagram.diff)
+app.command()(check.check)
 
 
 def main() -> None:

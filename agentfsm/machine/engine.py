@@ -31,7 +31,7 @@ class Edge(Transition):
         self.row_id = row.id
         self.table = table
         self.target = None if row.dest is None else table.get_state(row.dest)
-        self.tests = [(condition.func, condition.target) for condition in self.conditions]
+        self.tests: list[tuple[Any, bool]] = [(condition.func, condition.target) for condition in self.conditions]
 
     def execute(self, model: Any, facts: Any) -> bool:  # type: ignore[override]
         for guard, wanted in self.tests:
@@ -45,7 +45,7 @@ class Edge(Transition):
 class _Event(transitions.Event):
     def trigger(self, model: Any, facts: Any) -> Any:  # type: ignore[override]
         for edge in self.transitions.get(model.state, ()):
-            if edge.execute(model, facts):  # type: ignore[call-arg]
+            if edge.execute(model, facts):
                 return edge
         return None
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from agentfsm.machine.definition import Definition, Row
+
+Node = TypeVar("Node")
 
 
 class InvalidDefinition(ValueError):
@@ -107,7 +109,7 @@ def _moves(definition: Definition) -> list[tuple[str, str]]:
     return [(source, row.dest) for row in definition.rows if row.dest for source in row.source]
 
 
-def _reach(starts: Iterable[str], moves: Iterable[tuple[str, str]]) -> set[str]:
+def reach(starts: Iterable[Node], moves: Iterable[tuple[Node, Node]]) -> set[Node]:
     onward = defaultdict(list)
     for source, dest in moves:
         onward[source].append(dest)
@@ -122,7 +124,7 @@ def _reach(starts: Iterable[str], moves: Iterable[tuple[str, str]]) -> set[str]:
 
 
 def _unreachable_states(definition: Definition) -> Iterator[str]:
-    reached = _reach([definition.initial], _moves(definition))
+    reached = reach([definition.initial], _moves(definition))
     for state in definition.states:
         if state not in reached:
             yield f"state {state!r} is unreachable from {definition.initial!r}. Add a row that leads to it."
@@ -131,7 +133,7 @@ def _unreachable_states(definition: Definition) -> Iterator[str]:
 def _dead_ends(definition: Definition) -> Iterator[str]:
     moves = _moves(definition)
     if definition.final:
-        fine = _reach(definition.final, ((dest, source) for source, dest in moves))
+        fine = reach(definition.final, ((dest, source) for source, dest in moves))
     else:  # A machine with no end cycles for ever, so each state only needs a way out.
         fine = {source for source, dest in moves if source != dest}
     for state in definition.states:

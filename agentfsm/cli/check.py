@@ -1,0 +1,31 @@
+"""The `check` command."""
+
+from typing import Annotated
+
+import typer
+
+from agentfsm.cli.diagram import definition
+from agentfsm.cli.errors import refuse
+from agentfsm.cli.loading import load
+
+
+def check(
+    target: Annotated[
+        str, typer.Argument(help="run, step, a JSON export, or FILE.py:NAME of a Definition or Spec.")
+    ] = "run",
+    bound: Annotated[int, typer.Option(min=1, help="The most configurations to search.")] = 100_000,
+) -> None:
+    """Search a machine for dead ends, rows never taken and broken invariants.
+
+    Exits with 1 if there is one, and prints a shortest path to it.
+    """
+    from agentfsm import testing
+
+    subject = load(target) if ".py:" in target else definition(target)
+    try:
+        typer.echo(testing.check(subject, bound=bound))
+    except testing.CheckFailed as failure:
+        typer.echo(failure.report)
+        raise typer.Exit(1) from None
+    except TypeError as error:
+        refuse(f"{target}: {error}")

@@ -1,0 +1,93 @@
+"""One pytest case for each state and trigger of a definition."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+from operator import methodcaller
+from typing import Any
+
+from agentfsm.machine.definition import Actor, Definition, Name, Row, name_of
+from agentfsm.machine.engine import Machine, TransitionRefused
+from agentfsm.machine.text import printable
+from agentfsm.testing.coverage import uncounted
+from agentfsm.testing.guards import Values, demands, in_words, values_that
+
+
+def table_tests(
+    definition: Definition,
+    allowed: Mapping[tuple[Any, ...], Name | None],
+    *,
+    facts: Any = None,
+    by: Actor | str | None = None,
+) -> Callable[..., None]:
+    """A pytest test, to be given a name that starts with `test_`. Whatever `allowed` doesn't list must be refused.
+
+    `allowed` maps `(state, trigger, *guards)` to the next state. The state may be a tuple of states, a guard may be
+    `"not name"`, and the first entry whose guards pass counts. Guards are tried both ways, unless `facts` is given for
+    the real ones to judge. With `by`, triggers are fired as that actor.
+    """
+    import pytest
+
+    expected: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in map(_expectation, allowed, allowed.values()):
+        for state in row.source:
+            expected[state, row.trigger].append(row)
+    stand_ins = {name: methodcaller("get", name) for name in definition.guards}
+    subject = uncounted(definition, guards=stand_ins if facts is None else definition.guards)
+    actor = None if by is None else Actor(by)
+    cases = list(dict.fromkeys([*product(definition.states, definition.triggers), *expected]))
+
+    @pytest.mark.parametrize(("state", "trigger"), cases, ids=[f"{state}-{trigger}" for state, trigger in cases])
+    def test(state: str, trigger: str) -> None:
+        if difference := _difference(subject, state, trigger, expected.get((state, trigger), []), facts, actor):
+            pytest.fail("\n".join(map(printable, difference)), pytrace=False)
+
+    return test
+
+
+def _expectation(key: tuple[Any, ...], dest: Name | None) -> Row:
+    if not isinstance(key, tuple) or len(key) < 2:
+        raise TypeError(f"{key!r} can't be a key of `allowed`. Write (state, trigger), or (state, trigger, guard).")
+    states, trigger, *conditions = key
+    guards = [name for name in map(name_of, conditions) if not name.startswith("not ")]
+    unless = [name.removeprefix("not ") for name in map(name_of, conditions) if name not in guards]
+    return Row(trigger, states, dest, guards=guards, unless=unless)
+
+
+def _difference(
+    definition: Definition, state: str, trigger: str, expected: list[Row], facts: Any, by: Actor | None
+) -> list[str]:
+    named = [guard for row in expected for guard in demands(row)]
+    for kind, names, known in (("state", [state], definition.states), ("guard", named, definition.guards)):
+        for name in names:
+            if name not in known:
+                return [f"{definition.name!r} has no {kind} {name!r}. It has {list(known)}."]
+    rows = definition.rows_for(state, trigger)
+    judged = None if facts is None else {guard: bool(definition.guards[guard](facts)) for guard in named}
+    for values in _telling_values(rows, expected) if judged is None else [judged]:
+        wanted = next((row for row in expected if demands(row).items() <= values.items()), None)
+        machine, taken = Machine(definition, state), None
+        try:
+            taken = machine.fire(trigger, values if facts is None else facts, by=by)
+        except TransitionRefused as refusal:
+            found = str(refusal)
+        else:
+            found = f"{state}: {taken.id}"
+        if (wanted and (wanted.dest or state)) != (taken and machine.state):
+            return [
+                f"{trigger!r} in state {state!r}{f', when {in_words(values)}' if values else ''}",
+                f"  expected  {f'{state}: {wanted.id}' if wanted else 'a refusal'}",
+                f"  found     {found}",
+            ]
+    return []
+
+
+def _telling_values(rows: list[Row], expected: list[Row]) -> Iterator[Values]:
+    """Guard values for each pair of a row (or none) of the table and a row (or none) of the expectation."""
+    ours, theirs = [*map(demands, rows), {}], [*map(demands, expected), {}]
+    for row, entry in product(range(len(ours)), range(len(theirs))):
+        values = values_that(take=(ours[row], theirs[entry]), skip=ours[:row] + theirs[:entry])
+        if values is not None:
+            yield values
