@@ -6,7 +6,7 @@ Labels are nodes that an arrow passes through, since Graphviz keeps lines and bo
 from __future__ import annotations
 
 import html
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -35,6 +35,9 @@ def dot_of(picture: Picture) -> str:
     for arrow, label in ids.items():
         labels[_home(arrow, picture.root)][label] = arrow
     _contents(graph, picture.root, labels)
+    for end, count in Counter(end for arrow in picture.arrows for end in (arrow.tail, arrow.head)).items():
+        if isinstance(end, Node) and count > 4:  # Room to keep its arrows apart.
+            graph.node(end.id, width="2.2", height="0.55")
 
     # Edges stay outside the clusters, since one inside would pull its nodes in.
     start = f"{graph.name}-start"
@@ -76,7 +79,8 @@ def _written(line: Line, color: str, size: int | None = None) -> list[str]:
         texts = [before.rstrip(), guard + after]
     ink = INK[line.marks[0][0].color] if line.marks else color
     written = [_font(text, ink, bold=bool(line.marks), size=size) for text in texts]
-    return written + [_font(note, INK[mark.color], size=size) for mark, note in line.notes if note]
+    notes = [_font(f" {note}", INK[mark.color], size=size) for mark, note in line.notes if note]
+    return ["".join(written + notes)] if line.loops or line.dest else written + notes
 
 
 def _packed(lines: list[Line]) -> Iterator[Line]:
@@ -135,14 +139,14 @@ def _edges(graph: graphviz.Digraph, arrow: Arrow, label: str, place: dict[Node, 
     """Written from the upper end to the lower, so that a cycle can't turn the picture over."""
     upper, lower = sorted((arrow.tail, arrow.head), key=lambda end: place[states_in(end)[0]])
     looks = {"color": style.arrow_color(arrow), **_classes("arrow", arrow.mark)}
-    if arrow.path == "normal":
-        looks["weight"] = "2"
     if arrow.path == "stop":
         looks |= {"style": "dashed", "penwidth": "1.4"}
     if arrow.path == "normal" or arrow.mark:
         looks["penwidth"] = "2.2"
     first = {"dir": "back" if upper is arrow.head else "none"}
     second = {"dir": "forward" if lower is arrow.head else "none"}
+    weight = 4 if arrow.path == "normal" else 2
+    first["weight"], second["weight"] = str(weight + 1), str(weight)  # The label stays near the upper end.
     if isinstance(upper, Box):
         first |= {"ltail": f"cluster_{upper.id}", "minlen": "2"}
     entrance = states_in(lower)[0]

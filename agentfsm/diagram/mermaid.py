@@ -10,6 +10,7 @@ from agentfsm.diagram.moves import INK
 from agentfsm.diagram.picture import Box, Line, Node, Picture
 from agentfsm.machine.text import printable
 
+_HEAD = "---\nconfig:\n  flowchart:\n    wrappingWidth: 420\n---\nflowchart TB\n"
 _ARROWS = {"normal": "==>", "stop": "-.->", None: "-->"}
 # Entities keep out HTML, Markdown, formulas, icons, comments and directives. An underscore within a word is harmless.
 _SPECIAL = re.compile(r"""[!"#$%&*+\-;<>\\`{|}~]|:(?! )|(?<![^\W_])_|_(?![^\W_])|(?<=\d)[.)](?= )|\](?=[(:])""")
@@ -28,7 +29,7 @@ def mermaid_of(picture: Picture) -> str:
     if legend:
         lines += [f"legend[{_label(legend)}]", "style legend fill:none,stroke:none"]
     lines.append(f"style start fill:{style.QUIET},stroke:{style.QUIET}")
-    return "flowchart TB\n" + "".join(f"  {line}\n" for line in lines)
+    return _HEAD + "".join(f"  {line}\n" for line in lines)
 
 
 def _ids(ends: list[Node | Box]) -> dict[Node | Box, str]:

@@ -18,6 +18,7 @@ from agentfsm.machine.text import printable
 
 MOST_ARROWS = 60
 """More are unreadable, and Graphviz's time grows much faster than their number."""
+_LONGEST_NAME = 500
 
 
 @frozen
@@ -158,6 +159,9 @@ def node_of(definition: Definition, state: str) -> Node:
 
 def compose(definition: Definition, moves: Sequence[Move], extra: Iterable[Node] = ()) -> Picture:
     """`extra` has the states that `moves` name and the definition lacks, as a diff's do."""
+    for name in (definition.name, *definition.states, *definition.triggers, *definition.guards, *definition.groups):
+        if len(name) > _LONGEST_NAME:
+            raise ValueError(f"The name {name[:30]!r}... is too long to draw. Keep it to {_LONGEST_NAME} characters.")
     nodes = {node.name: node for node in (*(node_of(definition, state) for state in definition.states), *extra)}
     for move in moves:
         if move.row.path == "normal" and move.row.dest and nodes[move.row.dest].final:
@@ -201,7 +205,8 @@ def _reading_order(initial: str, nodes: dict[str, Node], moves: list[Move]) -> l
         else:
             seen.add(dest)
             stack.append((dest, iter([] if nodes[dest].final else onward[dest])))
-    return sorted(finished[::-1], key=lambda node: place[node.name] + 1 if node.final else 0)
+    finished.reverse()
+    return sorted(finished, key=lambda node: place[node.name] + 1 if node.final else 0)
 
 
 def _names(box: Box) -> set[str]:

@@ -6,6 +6,7 @@ Their bytes differ between its versions, so each image carries a stamp of the DO
 from __future__ import annotations
 
 import hashlib
+import re
 import struct
 import zlib
 
@@ -14,6 +15,8 @@ import graphviz
 from agentfsm.diagram import style
 from agentfsm.diagram.moves import INK
 
+_PNG_INCHES = 80
+"""A larger picture is scaled down, since time and memory grow with its area."""
 _PNG_HEADER = 33
 """The signature and the IHDR chunk, which must come first."""
 
@@ -40,7 +43,8 @@ def _drawn(dot: str, format: str) -> bytes:
 
 
 def png_of(dot: str) -> bytes:
-    image, text = _drawn(dot, "png"), b"Comment\0" + stamp(dot).encode()
+    bounded = dot.replace("{", f'{{size="{_PNG_INCHES}";', 1)
+    image, text = _drawn(bounded, "png"), b"Comment\0" + stamp(dot).encode()
     chunk = struct.pack(">I", len(text)) + b"tEXt" + text + struct.pack(">I", zlib.crc32(b"tEXt" + text))
     return image[:_PNG_HEADER] + chunk + image[_PNG_HEADER:]
 
@@ -48,6 +52,8 @@ def png_of(dot: str) -> bytes:
 def svg_of(dot: str) -> str:
     """Fit to be saved or inlined. It has its own background, so it reads on a page of either colour."""
     tag, _, body = _drawn(dot, "svg").decode().partition("<svg")[2].partition(">")
+    # Graphviz's comments and tooltips only repeat the ids. Without them, a hyphen needs no escape.
+    body = re.sub(r"<!--.*?-->\n|<title>.*?</title>\n", "", body).replace("&#45;", "-")
     dark = "".join(
         f'.agentfsm [{part}="{light}"]{{{part}:{color}}}'
         for light, color in style.DARK.items()

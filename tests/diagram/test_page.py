@@ -1,0 +1,128 @@
+"""The run's page, in a browser."""
+
+import pytest
+from attrs import evolve
+
+from agentfsm import diagram
+from agentfsm.machine.effects import Effect
+from agentfsm.machine.records import Record
+from agentfsm.machine.run import RunMachine
+from agentfsm.machine.step import StepKind, StepMachine
+from tests.diagram.machines import SUPPORT
+
+
+class Journal:
+    """Drives the real machines on a clock of its own, so that each position on the page is known."""
+
+    def __init__(self):
+        self.run, self.records, self.now = RunMachine(), [], 0.0
+
+    def take(self, machine, trigger, fire=None, **fields):
+        source = machine.state
+        edge = fire() if fire else machine.attempt(trigger)
+        row = {"trigger": trigger, "source": source, "dest": machine.state, "row": edge.row_id}
+        where = {"run_id": "r1", "at": self.now, "machine": machine.definition.name}
+        self.records.append(Record(**row, **where, stop_reason=self.run.stop_reason, **fields))
+
+    def step(self, name, kind, seconds, ending="succeed"):
+        step = StepMachine(StepKind(kind), self.run)
+        fields = {"step_id": str(len(self.records)), "tool_name": name, "kind": step.kind}
+        self.take(self.run, "start_model" if kind == "model" else "start_tool")
+        self.take(step, "start", **fields)
+        self.now += seconds
+        if ending == "cancel":
+            self.take(self.run, "cancel")
+            self.now += 1
+            self.run.unknown = 1
+        self.take(step, ending, **fields)
+        self.take(self.run, "step_ended", lambda: self.run.end_step(model=kind == "model"))
+        return step, fields
+
+
+def cut_off_in_a_write(name="refund"):
+    journal = Journal()
+    journal.step("ask", "model", 2)
+    journal.step("find_order", "read", 1)
+    journal.step("ask", "model", 2)
+    write, fields = journal.step(name, "write", 4, "cancel")
+    journal.take(journal.run, "quiesced")
+    journal.take(journal.run, "settle")
+    journal.now += 86400
+    journal.take(write, "confirm", by="support", **fields)
+    return journal.records
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def show(*args, **kwargs):
+        path = tmp_path / "run.html"
+        path.write_text(diagram.run_page(*args, **kwargs), "utf-8")
+        noise = []
+        page.on("request", lambda request: noise.append(request.url))
+        page.on("console", lambda message: noise.append(message.text))
+        page.goto(path.as_uri())
+        assert noise == [path.as_uri()]
+
+    return show
+
+
+def test_the_rows_taken_are_numbered_on_the_diagram(page, show):
+    show(cut_off_in_a_write())
+    assert page.title() == "Run r1: effect_uncertain"
+    labels = [" ".join(text.split()) for text in page.locator("svg .label.marked").all_text_contents()]
+    assert set(labels) >= {
+        "start_model [may_start, turns_left] #1 #5",
+        "start_tool [may_start] #3 #7",
+        "step_ended [idle] #2 #6",
+        "step_ended [idle]¹ #4",
+    }
+    assert any(label.startswith("cancel #8 from running_tools deadline") for label in labels)
+    assert "↻ step_ended #9" in " ".join(page.locator("#run-stopping").text_content().split())
+    # Both calling_model and running_tools were visited, but no row between them was taken.
+    assert len(labels) == 7
+    assert page.locator("#path tbody tr").count() == 11
+
+
+def test_the_timeline_puts_the_stop_inside_the_write(page, show):
+    show(cut_off_in_a_write())
+    write = page.locator("#steps tr").last
+    lane, bar, stop = (write.locator(part).bounding_box() for part in (".lane", ".bar", ".stop"))
+    places = [(x - lane["x"]) / lane["width"] for x in (bar["x"], stop["x"], bar["x"] + bar["width"])]
+    assert places == pytest.approx([0.5, 0.9, 1], abs=0.01)
+    assert "effect_uncertain → succeeded (by support)" in write.inner_text()
+    assert "cancel at 9.000 s" in page.locator("#steps").inner_text()
+
+
+def test_names_stay_text_and_results_stay_out(page, show):
+    name = '</td><img src="x"> $id'
+    effect = Effect(idempotency_key="k1", tool_name=name, subject=name, result='"card 4242"')
+    show([evolve(record, run_id=name) for record in cut_off_in_a_write(name)], [effect])
+    assert page.locator("img").count() == 0
+    assert page.locator("#effects td").all_inner_texts() == [name, name, "in_flight", "k1"]
+    assert "card 4242" not in page.content()
+
+
+def test_a_long_run_that_has_not_ended(page, show):
+    journal = Journal()
+    for _ in range(50):
+        journal.step("ask", "model", 0)
+    show(journal.records[:-2])
+    assert "#1 #3 … #99 (50 times)" in page.locator("svg").text_content()
+    assert "It has not ended." in page.inner_text("body")
+    assert page.locator("#steps td").last.inner_text() == "running"
+
+
+def test_phases_children_and_rows_of_an_older_table(page, show):
+    first, *rest = cut_off_in_a_write()
+    phase = evolve(first, machine="phase", trigger="refund", source="triage", dest="review", row="refund -> review")
+    show([evolve(first, row="gone"), phase, *rest, evolve(first, run_id="child")], phases=SUPPORT)
+    assert page.title() == "Run r1: effect_uncertain"
+    assert page.locator("#support-review.marked").count() == 1
+    assert page.locator("#support-refunding.marked").count() == 0
+    assert "gone" in page.inner_text("#path")
+
+
+def test_without_graphviz_the_page_lacks_only_the_diagram(page, show, no_graphviz):
+    show(cut_off_in_a_write())
+    assert "agentfsm[render]" in page.inner_text("#diagram")
+    assert page.locator("#steps tr").count() == 4
