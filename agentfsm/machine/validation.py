@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -109,22 +109,27 @@ def _moves(definition: Definition) -> list[tuple[str, str]]:
     return [(source, row.dest) for row in definition.rows if row.dest for source in row.source]
 
 
-def reach(starts: Iterable[Node], moves: Iterable[tuple[Node, Node]]) -> set[Node]:
-    onward = defaultdict(list)
-    for source, dest in moves:
-        onward[source].append(dest)
+def spread(reached: set[Node], starts: Iterable[Node], onward: Mapping[Node, Iterable[Node]]) -> set[Node]:
+    """Adds to `reached` all that `starts` lead to."""
     frontier = list(starts)
-    reached = set(frontier)
+    reached.update(frontier)
     while frontier:
-        for state in onward[frontier.pop()]:
-            if state not in reached:
-                reached.add(state)
-                frontier.append(state)
+        for node in onward.get(frontier.pop(), ()):
+            if node not in reached:
+                reached.add(node)
+                frontier.append(node)
     return reached
 
 
+def _reach(starts: Iterable[str], moves: Iterable[tuple[str, str]]) -> set[str]:
+    onward = defaultdict(list)
+    for source, dest in moves:
+        onward[source].append(dest)
+    return spread(set(), starts, onward)
+
+
 def _unreachable_states(definition: Definition) -> Iterator[str]:
-    reached = reach([definition.initial], _moves(definition))
+    reached = _reach([definition.initial], _moves(definition))
     for state in definition.states:
         if state not in reached:
             yield f"state {state!r} is unreachable from {definition.initial!r}. Add a row that leads to it."
@@ -133,7 +138,7 @@ def _unreachable_states(definition: Definition) -> Iterator[str]:
 def _dead_ends(definition: Definition) -> Iterator[str]:
     moves = _moves(definition)
     if definition.final:
-        fine = reach(definition.final, ((dest, source) for source, dest in moves))
+        fine = _reach(definition.final, ((dest, source) for source, dest in moves))
     else:  # A machine with no end cycles for ever, so each state only needs a way out.
         fine = {source for source, dest in moves if source != dest}
     for state in definition.states:

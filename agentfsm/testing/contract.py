@@ -144,7 +144,7 @@ class Event:
         sent = step.kind is StepKind.WRITE and step.started
         ended = machine.state in self.contract.step.final
         unanswered = sent and ended and trigger not in ("succeed", "decline", *_EVIDENCE)
-        self._require(HONEST_STEP, unanswered == (machine.effect_status == "uncertain"))
+        self._require(HONEST_STEP, unanswered == (machine.state == "effect_uncertain"))
         if not ended or unanswered:
             self._replace(step, Step(step.kind, machine.state, machine.started, step.open))
             if unanswered:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from attrs import frozen
 
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.text import printable
-from agentfsm.machine.validation import reach
+from agentfsm.machine.validation import spread
 
 RowKey = tuple[str, str, str]
 """The name of a machine, a source state, and the id of a row."""
@@ -128,18 +128,28 @@ class _Search:
             exits = [configuration for configuration in self.queue if state(configuration) in final]
         else:  # A machine with no end cycles for ever, so each state only needs a way out.
             exits = [here for here in self.queue if any(state(to) != state(here) for to in self.onward[here])]
-        backward = ((to, source) for source, targets in self.onward.items() for to in targets)
-        fine = reach([*exits, *self.cut_short], backward)
-        stuck = [configuration for configuration in self.queue if configuration not in fine]
-        # Whatever only leads into a dead end is stuck too, so prefer the places where the machine comes to rest.
-        at_rest = [here for here in stuck if all(state(to) == state(here) for to in self.onward[here])]
-        first = {state(configuration): configuration for configuration in reversed(at_rest or stuck[:1])}
+        backward: dict[Hashable, list[Hashable]] = defaultdict(list)
+        for source, targets in self.onward.items():
+            for to in targets:
+                backward[to].append(source)
+        fine = {*exits, *self.cut_short}
+        # What only leads into a dead end is stuck too. The second pass leaves the places where the machine ends up.
+        stuck = [here for here in _not_leading_to_earlier([*fine, *self.queue], backward) if here not in fine]
+        first = {state(here): here for here in _not_leading_to_earlier(reversed(stuck), backward)}
         goal = "reach an end" if final else "leave"
         return [Problem(f"Dead end: {name!r} can't {goal}.", self.path(at)) for name, at in reversed(first.items())]
 
     def rows_never_taken(self) -> list[Problem]:
         rows = (key for definition in self.space.definitions for key in row_keys(definition))
         return [Problem("Never taken: {}: {}: {}".format(*key)) for key in rows if key not in self.taken]
+
+
+def _not_leading_to_earlier(nodes: Iterable[Hashable], backward: dict[Hashable, list[Hashable]]) -> Iterator[Hashable]:
+    covered: set[Hashable] = set()
+    for node in nodes:
+        if node not in covered:
+            yield node
+            spread(covered, [node], backward)
 
 
 def search(space: Space, bound: int) -> Report:
