@@ -38,7 +38,13 @@ def from_json(text: str | bytes) -> Definition:
     except InvalidDefinition:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        cause = (
+            f"it has no {error}"
+            if isinstance(error, KeyError)
+            else error.args[0]
+            if isinstance(error, TypeError)
+            else error
+        )
         raise InvalidDefinition(
             f"This is not a machine's export ({cause}). Write one with `agentfsm diagram --format json`."
         ) from error

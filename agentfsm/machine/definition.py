@@ -8,9 +8,9 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
-from attrs import field, frozen
+from attrs import field, frozen, validators
 
-from agentfsm.machine.validation import validate
+from agentfsm.machine.validation import InvalidDefinition, validate
 
 if TYPE_CHECKING:
     import transitions
@@ -43,7 +43,15 @@ def _optional_name(value: Name | None) -> str | None:
 
 
 def _names(value: Names) -> tuple[str, ...]:
-    return (name_of(value),) if isinstance(value, str | Enum) else tuple(map(name_of, value))
+    single = isinstance(value, str | Enum) or not isinstance(value, Iterable)
+    return tuple(map(name_of, [value] if single else value))  # type: ignore[arg-type]
+
+
+def _texts(value: Names) -> tuple[str, ...]:
+    for name in (names := _names(value)):
+        if not isinstance(name, str):
+            raise InvalidDefinition(f"{name!r} is not a name. List tools and states by their names, as strings.")
+    return names
 
 
 def _actors(value: Names) -> tuple[Actor, ...]:
@@ -51,7 +59,7 @@ def _actors(value: Names) -> tuple[Actor, ...]:
 
 
 def _name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
-    return MappingProxyType({name_of(key): _names(names) for key, names in value.items()})
+    return MappingProxyType({name_of(key): _texts(names) for key, names in value.items()})
 
 
 def _guards(value: Mapping[str, Guard] | Iterable[Guard]) -> Mapping[str, Guard]:
@@ -93,7 +101,7 @@ class Row:
 class Definition:
     """States, rows and named guards. For one state and trigger, the first row whose guards pass is taken."""
 
-    name: str = "phases"
+    name: str = field(default="phases", validator=validators.instance_of(str))
     states: tuple[str, ...] = field(converter=_names)
     initial: str = field(converter=name_of)
     final: tuple[str, ...] = field(default=(), converter=_names)

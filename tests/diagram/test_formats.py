@@ -1,4 +1,5 @@
 import html
+import json
 import re
 from pathlib import Path
 
@@ -71,6 +72,12 @@ def test_json_keeps_everything_but_code(definition):
 def test_a_name_too_long_to_draw_is_refused():
     with pytest.raises(ValueError, match="Keep it to 500 characters"):
         diagram.to_svg(chain(["a", "x" * 20_000]))
+
+
+@pytest.mark.parametrize("fields", [{"name": None}, {"tools": {"triage": [7]}}, {"rows": [{}]}, {"colour": "red"}])
+def test_a_damaged_export_is_refused(fields):
+    with pytest.raises(InvalidDefinition):
+        diagram.from_json(json.dumps(json.loads(diagram.to_json(SUPPORT)) | fields))
 
 
 def test_a_guard_from_json_refuses_to_guess():
