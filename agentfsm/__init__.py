@@ -1,8 +1,89 @@
 """An AI agent's run as an explicit finite state machine."""
 
 from agentfsm.machine.definition import Definition, Row
+from agentfsm.machine.effects import Applied, Effect, NotApplied
 from agentfsm.machine.engine import Machine, TransitionRefused
-from agentfsm.machine.run import RUN
-from agentfsm.machine.step import STEP
+from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
+from agentfsm.machine.run import RUN, RunMachine, RunState
+from agentfsm.machine.step import STEP, EffectStatus, StepStatus
+from agentfsm.machine.validation import InvalidDefinition
+from agentfsm.runtime.context import current_run, current_step
+from agentfsm.runtime.decorators import model, read, write
+from agentfsm.runtime.environment import observe
+from agentfsm.runtime.errors import (
+    AlreadyApplied,
+    BudgetExceeded,
+    EffectUncertain,
+    MaxTurnsExceeded,
+    NoActiveRun,
+    NotApproved,
+    Refused,
+    RunCancelled,
+    RunStopped,
+    RunTimedOut,
+    StepError,
+    StepTimedOut,
+    ToolNotAllowed,
+    UncountedUsage,
+)
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.limits import Budget
+from agentfsm.runtime.review import cancel, resolve, uncertain
+from agentfsm.runtime.run import Question, Run
+from agentfsm.store import open_store
+from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
+from agentfsm.store.protocol import Store, StoreError
 
-__all__ = ["RUN", "STEP", "Definition", "Machine", "Row", "TransitionRefused"]
+__all__ = [
+    "RUN",
+    "STEP",
+    "AlreadyApplied",
+    "Applied",
+    "Budget",
+    "BudgetExceeded",
+    "CannotResolve",
+    "Definition",
+    "Effect",
+    "EffectStatus",
+    "EffectUncertain",
+    "InvalidDefinition",
+    "Machine",
+    "MaxTurnsExceeded",
+    "NoActiveRun",
+    "NotApplied",
+    "NotApproved",
+    "NotResumable",
+    "Observer",
+    "Outcome",
+    "Question",
+    "Record",
+    "Refused",
+    "Row",
+    "Run",
+    "RunCancelled",
+    "RunExists",
+    "RunMachine",
+    "RunState",
+    "RunStopped",
+    "RunTimedOut",
+    "StepError",
+    "StepRecord",
+    "StepStatus",
+    "StepTimedOut",
+    "Store",
+    "StoreError",
+    "ToolNotAllowed",
+    "TransitionRefused",
+    "UncountedUsage",
+    "Usage",
+    "cancel",
+    "current_run",
+    "current_step",
+    "model",
+    "observe",
+    "open_store",
+    "read",
+    "resolve",
+    "uncertain",
+    "write",
+]

@@ -116,6 +116,10 @@ class Machine:
         """Like `fire`, but a refusal is `None`."""
         return self._events[trigger].trigger(self, self if facts is None else facts)  # type: ignore[return-value]
 
+    def edge(self, source: str, row: Row) -> Edge:
+        edges: Any = self._events[row.trigger].transitions[source]
+        return next(edge for edge in edges if edge.row is row)  # type: ignore[no-any-return]
+
     def _objections(self, row: Row, facts: Any) -> list[str]:
         guards = self.definition.guards
         failed = [name for name in row.guards if not guards[name](facts)]

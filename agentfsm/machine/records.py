@@ -8,6 +8,7 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from agentfsm.machine.effects import Effect
+from agentfsm.machine.engine import Edge
 from agentfsm.machine.run import RunState
 from agentfsm.machine.step import EffectStatus, StepKind, StepStatus
 from agentfsm.machine.text import printable
@@ -31,6 +32,11 @@ class Record:
     effect_status: EffectStatus | None = None
     by: str | None = None
     """The reviewer, for a verdict."""
+
+    @classmethod
+    def of(cls, edge: Edge, machine: Literal["run", "step", "phase"], **fields: Any) -> Record:
+        source, dest = str(edge.source), str(edge.dest)
+        return cls(machine=machine, trigger=edge.row.trigger, source=source, dest=dest, row=edge.row_id, **fields)
 
 
 def _sum(left: Any, right: Any) -> Any:

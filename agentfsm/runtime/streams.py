@@ -1,0 +1,154 @@
+"""The consumer's side of a stream: a stand-in with the interface of what the step returned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from inspect import isawaitable
+from typing import Any
+
+from agentfsm.machine.step import StepKind
+from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
+from agentfsm.runtime.pump import Move, Pump, Request, is_stream
+from agentfsm.runtime.refusal import refuse
+from agentfsm.runtime.spec import is_async
+from agentfsm.runtime.step import Step
+from agentfsm.runtime.waiting import await_reply, collect
+
+_Response = tuple[Any, BaseException | None]
+_MOVES = {"close": Move.CLOSE, "aclose": Move.CLOSE, **dict.fromkeys(("send", "asend", "throw", "athrow"), Move.NEXT)}
+
+
+class _Consumer:
+    """Shared by the stand-ins of one step. When the last of them is dropped, so is the stream."""
+
+    def __init__(self, step: Step, pump: Pump) -> None:
+        self.step = step
+        self.pump = pump
+
+    def __del__(self) -> None:
+        if not self.step.closed:
+            self.step.execution.gate.post(self.step.orphan)
+
+    async def request(self, request: Request, host: Host) -> _Response:
+        step, pump = self.step, self.pump
+        closing = request.move in (Move.EXIT, Move.CLOSE)
+        with step.execution.gate:
+            serving = step.running and not step.interrupted and (closing or not step.execution.ending)
+            if serving:
+                pump.ask(request, host)
+            elif not step.closed and not closing:
+                step.reply = type(step.reply)()
+        if not serving and closing:
+            return None, None
+        if not serving and step.machine.state in ("succeeded", "failed") and not step.execution.ending:
+            return await self._afterwards(request, host)
+        if not serving and step.execution.ending:
+            await refuse(step.parent, host)
+        await await_reply(step, host)
+        if request.unwinding and step.raises is None:
+            return pump.response[0], None
+        if step.closed:
+            await collect(step, host)
+        elif step.execution.ending and not closing:
+            await refuse(step.parent, host)
+        return pump.response
+
+    async def _afterwards(self, request: Request, host: Host) -> _Response:
+        """What is left of a finished stream is data, such as the final message."""
+        if request.move is Move.NEXT:
+            return None, StopAsyncIteration() if host.is_loop else StopIteration()
+        value = request.call()
+        return await value if host.is_loop and isawaitable(value) else value, None
+
+
+def stand_in(step: Step, pump: Pump) -> Any:
+    return Stream(_Consumer(step, pump), pump.source)
+
+
+class Stream:
+    __slots__ = ("__weakref__", "_consumer", "_iterator", "_target")
+
+    def __init__(self, consumer: _Consumer, target: Any) -> None:
+        object.__setattr__(self, "_consumer", consumer)
+        object.__setattr__(self, "_target", target)
+        object.__setattr__(self, "_iterator", [])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._target)
+
+    def __repr__(self) -> str:
+        return repr(self._target)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._target, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if not callable(value) or isinstance(value, type):
+            return self._wrapped(value)
+        move = _MOVES.get(name, Move.OTHER)
+        if is_async(value) or name in ("aclose", "asend", "athrow"):
+            return lambda *args, **kwargs: self._async(move, partial(value, *args, **kwargs))
+        host = self._consumer.step.host
+        if host is None or host.is_loop:  # A plain method of an async stream doesn't wait.
+            return lambda *args, **kwargs: self._wrapped(value(*args, **kwargs))
+        return lambda *args, **kwargs: self._sync(move, partial(value, *args, **kwargs))
+
+    def _wrapped(self, value: Any) -> Any:
+        if value is self._target:
+            return self
+        return Stream(self._consumer, value) if is_stream(value, StepKind.READ) else value
+
+    def _request(self, move: Move, call: Callable[[], Any], unwinding: bool) -> Request:
+        # Only the step's own stream begins and ends the step; one that was got from it just yields chunks.
+        own = self._target is self._consumer.pump.source
+        return Request(move if own or move is Move.NEXT else Move.OTHER, call, unwinding)
+
+    def _taken(self, move: Move, response: _Response) -> Any:
+        value, error = response
+        if error is not None:
+            raise error
+        if move is Move.ENTER and value is not self._target and not self._is_data(value):
+            return Stream(self._consumer, value)
+        return value if move is Move.NEXT else self._wrapped(value)
+
+    def _is_data(self, value: Any) -> bool:
+        return self._consumer.step.spec.kind is not StepKind.MODEL or type(value).__module__ == "builtins"
+
+    def _sync(self, move: Move, call: Callable[[], Any], unwinding: bool = False) -> Any:
+        return self._taken(move, drive(self._consumer.request(self._request(move, call, unwinding), sync_host())))
+
+    async def _async(self, move: Move, call: Callable[[], Any], unwinding: bool = False) -> Any:
+        host = async_host(self._consumer.step.host)
+        return self._taken(move, await self._consumer.request(self._request(move, call, unwinding), host))
+
+    def _advance(self, begin: Callable[[Any], Any], advance: Callable[[Any], Any]) -> Any:
+        if not self._iterator:
+            self._iterator.append(begin(self._target))
+        return advance(self._iterator[0])
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Any:
+        return self._sync(Move.NEXT, partial(self._advance, iter, next))
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    def __anext__(self) -> Any:
+        return self._async(Move.NEXT, partial(self._advance, aiter, anext))
+
+    def __enter__(self) -> Any:
+        return self._sync(Move.ENTER, self._target.__enter__)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._sync(Move.EXIT, partial(self._target.__exit__, *error), error[0] is not None)
+
+    def __aenter__(self) -> Any:
+        return self._async(Move.ENTER, self._target.__aenter__)
+
+    def __aexit__(self, *error: Any) -> Any:
+        return self._async(Move.EXIT, partial(self._target.__aexit__, *error), error[0] is not None)

@@ -1,0 +1,233 @@
+"""The rules for stored runs and effects, written once for every store. Each function is part of one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from attrs import evolve
+
+from agentfsm.machine.effects import UNRESOLVED, Effect
+from agentfsm.machine.records import Record, Usage
+from agentfsm.machine.run import ENDS, RunMachine
+from agentfsm.machine.step import OPEN_STATUSES, EffectStatus, StepKind, StepMachine
+from agentfsm.store.protocol import StoredRun, Transaction
+
+LEASE = 5.0
+"""Seconds for which a run stays its owner's without a word from it."""
+
+
+class NotResumable(Exception):
+    """The run can't be resumed. The message says why."""
+
+
+class OwnerAlive(NotResumable):
+    def __init__(self, message: str, lease_until: float = 0.0) -> None:
+        super().__init__(message)
+        self.lease_until = lease_until
+
+
+class RunExists(ValueError):
+    """A new run has the id of a stored one."""
+
+
+class CannotResolve(LookupError):
+    """There is no such effect, or it is not waiting for a verdict."""
+
+
+def has_lapsed(run: StoredRun, now: float) -> bool:
+    """Whether its owner has gone silent."""
+    return run.owner is not None and run.lease_until <= now
+
+
+def _machine(run: StoredRun) -> RunMachine:
+    machine = RunMachine(state=run.state)
+    machine.stop_reason, machine.final = run.stop_reason, run.final
+    return machine
+
+
+def _fire(machine: RunMachine, trigger: str, run_id: str, now: float) -> Record:
+    edge = machine.attempt(trigger)
+    assert edge is not None, (machine, trigger)
+    return Record.of(edge, "run", run_id=run_id, at=now, stop_reason=machine.stop_reason)
+
+
+def is_resumable(run: StoredRun) -> bool:
+    return _machine(run).attempt("resume") is not None
+
+
+def create(tx: Transaction, run: StoredRun) -> StoredRun:
+    stored = tx.run(run.id)
+    if stored is not None and stored.owner != run.owner:
+        raise RunExists(f"The store already has a run {run.id!r}. Give this one another id, or use Run.resume.")
+    run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, began_at=tx.now, updated_at=tx.now)
+    tx.put_run(run)
+    return run
+
+
+def check_resumable(tx: Transaction, run_id: str) -> StoredRun:
+    """Raises unless the run can be resumed, now or once its owner has turned out to be dead."""
+    run = tx.run(run_id)
+    if run is None:
+        raise NotResumable(f"The store has no run {run_id!r}. A run can be resumed only if it was given a store.")
+    if run.state == "completed":
+        raise NotResumable(f"Run {run_id} has completed. Start a new run.")
+    if run.final:
+        raise NotResumable(f"Run {run_id} was cancelled for good. Only `cancel(resumable=True)` allows a resume.")
+    return run
+
+
+def resume(tx: Transaction, run_id: str, token: str) -> StoredRun:
+    run = check_resumable(tx, run_id)
+    if run.owner == token:  # An earlier commit has landed after all.
+        return run
+    if has_lapsed(run, tx.now):
+        reap(tx, run)
+        run = check_resumable(tx, run_id)
+    if run.owner is not None:
+        raise OwnerAlive(f"Run {run_id} is still running elsewhere. Cancel it first, or wait.", run.lease_until)
+    machine = _machine(run)
+    tx.append(run_id, [_fire(machine, "resume", run_id, tx.now)])
+    run = evolve(run, state=machine.state, stop_reason=None, attempt=run.attempt + 1, owner=token, journalled=0)
+    run = evolve(run, lease_until=tx.now + LEASE, began_at=tx.now, updated_at=tx.now)
+    tx.put_run(run)
+    return run
+
+
+def release(tx: Transaction, run: StoredRun) -> StoredRun:
+    """Stores a run that has ended. A cancel that came too late to stop it still rules out a resume."""
+    resumable = tx.cancels([run.id]).get(run.id)
+    if resumable is not None:
+        tx.drop_cancel(run.id)
+    run = evolve(run, owner=None, lease_until=0.0, final=run.final or resumable is False, updated_at=tx.now)
+    tx.put_run(run)
+    return run
+
+
+def reap(tx: Transaction, run: StoredRun) -> StoredRun:
+    """Ends the attempt of an owner that has gone silent, and so fences it off."""
+    for effect in tx.effects_of(run.id):
+        if effect.status is EffectStatus.IN_FLIGHT and effect.holder == run.id:
+            tx.put_effect(evolve(effect, status=EffectStatus.UNCERTAIN, holder=None, updated_at=tx.now))
+    uncertain = uncertain_of(tx, run.id)
+    machine = _machine(run)
+    machine.unknown = len(uncertain)
+    lost = _fire(machine, "owner_lost", run.id, tx.now)
+    steps = _close_steps(tx, run.id, {effect.step_id for effect in uncertain}, machine.stop_reason)
+    tx.append(run.id, [lost, *steps, *(_fire(machine, trigger, run.id, tx.now) for trigger in ("quiesced", "settle"))])
+    if any(record.kind is StepKind.MODEL and record.dest == "cancelled" for record in steps):
+        run = evolve(run, spending=evolve(run.spending, usage=Usage()))
+    return release(tx, evolve(run, state=machine.state, stop_reason=machine.stop_reason))
+
+
+def _close_steps(tx: Transaction, run_id: str, sent: set[str], stop_reason: str | None) -> list[Record]:
+    """The journal runs a little behind the ledger: a write may have started without a record of that."""
+    last = {record.step_id: record for record in tx.journal(run_id) if record.step_id is not None}
+    open_steps = {key: record for key, record in last.items() if record.dest in OPEN_STATUSES}
+    records = []
+    for effect in tx.effects_of(run_id):
+        if effect.step_id in sent and (effect.step_id not in last or last[effect.step_id].dest == "pending"):
+            start = _step_record(StepKind.WRITE, "pending", "start", **_about(effect), at=tx.now)
+            records.append(start)
+            open_steps[effect.step_id] = start
+    for step in open_steps.values():
+        about = {"run_id": step.run_id, "step_id": step.step_id, "tool_name": step.tool_name, "at": tx.now}
+        trigger = "skip" if step.dest == "pending" else "cancel"
+        started = step.dest == "running" or step.source == "running"
+        records.append(_step_record(step.kind, step.dest, trigger, started, stop_reason=stop_reason, **about))
+    return records
+
+
+def _about(effect: Effect) -> dict[str, Any]:
+    return {"run_id": effect.run_id, "step_id": effect.step_id, "tool_name": effect.tool_name}
+
+
+def _step_record(kind: Any, state: str, trigger: str, started: bool = True, **fields: Any) -> Record:
+    step = StepMachine(kind, RunMachine(), state=state)
+    step.started = started
+    edge = step.attempt(trigger)
+    assert edge is not None, (step, trigger)
+    return Record.of(edge, "step", kind=kind, effect_status=step.effect_status, **fields)
+
+
+def request_cancel(tx: Transaction, run_id: str, *, resumable: bool) -> StoredRun | None:
+    """Returns the run as it is now, or `None` if it has yet to start."""
+    run = tx.run(run_id)
+    if run is not None and has_lapsed(run, tx.now):
+        run = reap(tx, run)
+    if run is None or run.state not in ENDS:
+        tx.put_cancel(run_id, resumable=resumable)
+    elif not resumable and is_resumable(run):
+        tx.put_run(run := evolve(run, final=True, updated_at=tx.now))
+    return run
+
+
+def uncertain_of(tx: Transaction, run_id: str) -> list[Effect]:
+    return [effect for effect in tx.effects_of(run_id) if effect.status in UNRESOLVED]
+
+
+def current(tx: Transaction, effect: Effect) -> Effect:
+    """The effect, made uncertain if it is in flight and its holder has gone silent."""
+    if effect.status is not EffectStatus.IN_FLIGHT or effect.holder is None:
+        return effect
+    holder = tx.run(effect.holder)
+    if holder is not None and has_lapsed(holder, tx.now):
+        reap(tx, holder)
+    elif holder is not None and holder.owner is None:
+        tx.put_effect(evolve(tx.effect(effect.idempotency_key) or effect, status=EffectStatus.UNCERTAIN, holder=None))
+    return tx.effect(effect.idempotency_key) or effect
+
+
+def take(effect: Effect, run_id: str, now: float) -> Effect:
+    return evolve(effect, status=EffectStatus.IN_FLIGHT, holder=run_id, version=effect.version + 1, updated_at=now)
+
+
+def settle(tx: Transaction, verdict: Effect) -> None:
+    """Stores a holder's verdict, unless a later holder has taken over. That the write has happened is always news."""
+    stored = tx.effect(verdict.idempotency_key)
+    if verdict.status is EffectStatus.CONFIRMED and stored is not None:
+        if stored.status not in (EffectStatus.CONFIRMED, EffectStatus.COMPENSATED):
+            later = stored.version != verdict.version
+            tx.put_effect(evolve(verdict, version=stored.version + 1) if later else verdict)
+    elif stored is not None and stored.version == verdict.version and stored.status in UNRESOLVED:
+        tx.put_effect(verdict)
+
+
+def mark_seen(tx: Transaction, keys: Iterable[str], *, by: str | None = None, at: float | None = None) -> None:
+    """Seen `by` one attempt, or by all that begin after `at`."""
+    for key in keys:
+        effect = tx.effect(key)
+        if effect is not None and effect.status is EffectStatus.CONFIRMED:
+            tx.put_effect(evolve(effect, seen_by=by or effect.seen_by, seen_at=effect.seen_at or at))
+
+
+def awaiting_review(tx: Transaction, *, prefix: str = "") -> list[Effect]:
+    """The uncertain effects, with those whose holder has gone silent. It changes nothing."""
+
+    def orphaned(effect: Effect) -> bool:
+        holder = None if effect.holder is None else tx.run(effect.holder)
+        return holder is not None and (holder.owner is None or has_lapsed(holder, tx.now))
+
+    effects = tx.unresolved(prefix=prefix)
+    return [evolve(e, status=EffectStatus.UNCERTAIN) for e in effects if e.holder is None or orphaned(e)]
+
+
+def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by: str, journal: bool = True) -> Effect:
+    effect = tx.effect(key)
+    if effect is None:
+        raise CannotResolve(f"The store has no effect with the key {key!r}. Is it the store that the run used?")
+    effect = current(tx, effect)
+    status = EffectStatus.CONFIRMED if applied else EffectStatus.NOT_APPLIED
+    if effect.status is status:
+        return effect
+    if effect.status is EffectStatus.IN_FLIGHT:
+        raise CannotResolve(f"The effect {key} is in flight in run {effect.holder}. Wait for that, or cancel it.")
+    if effect.status is not EffectStatus.UNCERTAIN:
+        raise CannotResolve(f"The effect {key} is not uncertain: it is {effect.status}.")
+    effect = evolve(effect, status=status, result=result, version=effect.version + 1, updated_at=tx.now)
+    tx.put_effect(effect)
+    if journal:
+        trigger = "confirm" if applied else "rule_out"
+        record = _step_record(StepKind.WRITE, "effect_uncertain", trigger, **_about(effect), at=tx.now, by=by)
+        tx.append(effect.run_id, [record])
+    return effect
