@@ -34,13 +34,23 @@ def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>" if body else "<p>None.</p>"
 
 
-def run_page(records: Iterable[Record], effects: Iterable[Effect] = (), *, phases: Definition | None = None) -> str:
-    """The path that the run took, its steps in time, and its effects. `records` are in the journal's order."""
+def run_page(
+    records: Iterable[Record],
+    effects: Iterable[Effect] = (),
+    *,
+    run_id: str | None = None,
+    phases: Definition | None = None,
+) -> str:
+    """The path that the run took, its steps in time, and its effects. `records` are in the journal's order.
+
+    They may hold its children's too. Without `run_id`, the page is of the run that moved last: the root, once it ends.
+    """
     journal = list(records)
     if not journal:
         raise ValueError("A run's page needs at least one record, and this run has none.")
     first = journal[0]
-    path, phase_path = ([r for r in journal if (r.machine, r.run_id) == (m, first.run_id)] for m in ("run", "phase"))
+    run_id = run_id or next((record for record in reversed(journal) if record.machine == "run"), first).run_id
+    path, phase_path = ([r for r in journal if (r.machine, r.run_id) == (m, run_id)] for m in ("run", "phase"))
     state, reason = (path[-1].dest, path[-1].stop_reason) if path else (RUN.initial, None)
     # A reviewer's verdict may come days later, and would squash the timeline.
     end = max(record.at for record in (journal if state not in RUN.final else path))
@@ -48,7 +58,7 @@ def run_page(records: Iterable[Record], effects: Iterable[Effect] = (), *, phase
     summary = [f"Stop reason: {reason}." if reason else "", "" if state in RUN.final else "It has not ended."]
     phase_diagram = _diagram(phases, phase_path) if phases else ""
     return Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
-        id=escape(first.run_id),
+        id=escape(run_id),
         state=escape(state),
         summary=escape(f"Began {began}, {end - first.at:.3f} s recorded. {' '.join(filter(None, summary))}"),
         diagram=_diagram(RUN, path) + phase_diagram,

@@ -1,8 +1,11 @@
 """The run's page, in a browser."""
 
+import threading
+
 import pytest
 from attrs import evolve
 
+import agentfsm as fsm
 from agentfsm import diagram
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import Record
@@ -115,7 +118,7 @@ def test_a_long_run_that_has_not_ended(page, show):
 def test_phases_children_and_rows_of_an_older_table(page, show):
     first, *rest = cut_off_in_a_write()
     phase = evolve(first, machine="phase", trigger="refund", source="triage", dest="review", row="refund -> review")
-    show([evolve(first, row="gone"), phase, *rest, evolve(first, run_id="child")], phases=SUPPORT)
+    show([evolve(first, row="gone"), phase, *rest, evolve(first, run_id="child")], run_id="r1", phases=SUPPORT)
     assert page.title() == "Run r1: effect_uncertain"
     assert page.locator("#support-review.marked").count() == 1
     assert page.locator("#support-refunding.marked").count() == 0
@@ -126,3 +129,30 @@ def test_without_graphviz_the_page_lacks_only_the_diagram(page, show, no_graphvi
     show(cut_off_in_a_write())
     assert "agentfsm[render]" in page.inner_text("#diagram")
     assert page.locator("#steps tr").count() == 4
+
+
+def test_a_real_run_from_its_store(page, show, tmp_path):
+    released = threading.Event()
+
+    @fsm.write(subject=lambda order: order)
+    def refund(order):
+        run.cancel()
+        released.wait()
+
+    def agent():
+        fsm.Run().execute_sync(fsm.model(lambda: "scripted", name="ask"))
+        run.fire("refund", cents=100)
+        refund("42")
+
+    with fsm.open_store(tmp_path / "runs.db") as store:
+        run = fsm.Run(id="real", store=store, phases=SUPPORT, grace=1)
+        with pytest.raises(fsm.EffectUncertain):
+            run.execute_sync(agent)
+        with store.transaction(write=False) as stored:
+            show(stored.journal("real"), stored.effects_of("real"), phases=SUPPORT)
+        released.set()
+    assert page.title() == "Run real: effect_uncertain"
+    assert page.locator("#steps td:first-child").all_inner_texts() == ["ask model", "refund write"]
+    assert page.locator("#effects td").all_inner_texts()[:3] == ["refund", "42", "uncertain"]
+    assert page.locator("#run-effect_uncertain.marked, #support-refunding.marked").count() == 2
+    assert "from running_tools" in page.locator(".label.marked", has_text="deadline, fail").text_content()
