@@ -1,0 +1,19 @@
+"""What every integration shares. Each of them only connects this to one framework's seam."""
+
+from agentfsm.integrations.core.calls import Call, stop_at_turn_limit
+from agentfsm.integrations.core.history import History
+from agentfsm.integrations.core.policy import Declarations, Policy
+from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, ORDINARY_ERRORS, Result, as_text
+
+__all__ = [
+    "MAY_HAVE_HAPPENED",
+    "NEVER_STARTED",
+    "ORDINARY_ERRORS",
+    "Call",
+    "Declarations",
+    "History",
+    "Policy",
+    "Result",
+    "as_text",
+    "stop_at_turn_limit",
+]

@@ -1,0 +1,97 @@
+"""One tool call of the model, run as a step."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from agentfsm.integrations.core.history import History, has_result
+from agentfsm.integrations.core.policy import Policy
+from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
+from agentfsm.runtime.calls import caller_of
+from agentfsm.runtime.decorators import as_step
+from agentfsm.runtime.errors import StepError
+from agentfsm.runtime.step import TOOL_CALL, ToolCall
+
+
+class Tool(TypedDict, total=False):
+    """What the framework knows about a tool."""
+
+    function: Callable[..., Any] | None
+    """The user's own function, which may be decorated already."""
+    read_only: bool
+    idempotent: bool
+
+
+class Call:
+    def __init__(self, policy: Policy, name: str, id: str | None = None, history: History | None = None) -> None:
+        self.name, self.id = name, id
+        self._policy = policy
+        answered = None if history is None else partial(has_result, history)
+        self._tool_call = ToolCall(policy.caller(), id, answered, policy.control_flow)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """The steps that are called in this block are this call's."""
+        token = TOOL_CALL.set(self._tool_call)
+        try:
+            yield
+        finally:
+            TOOL_CALL.reset(token)
+
+    async def run(
+        self, invoke: Callable[[], Awaitable[Any]], arguments: Mapping[str, Any], **tool: Unpack[Tool]
+    ) -> Any:
+        """Awaits `invoke`, the framework's way to call the tool. `arguments` only tell this call from others."""
+
+        async def function(**_: Any) -> Any:
+            return await invoke()
+
+        with self._step(function, arguments, tool) as step:
+            return await step()
+
+    def run_sync(self, invoke: Callable[[], Any], arguments: Mapping[str, Any], **tool: Unpack[Tool]) -> Any:
+        with self._step(lambda **_: invoke(), arguments, tool) as step:
+            return step()
+
+    @contextmanager
+    def _step(self, function: Callable[..., Any], arguments: Mapping[str, Any], tool: Tool) -> Iterator[Any]:
+        own, steps = tool.pop("function", None), self._tool_call.steps
+        with self.serving():
+            if self._policy.is_step(self.name, own):
+                yield function
+                return
+            spec, before = self._policy.spec(self.name, function, **tool), len(steps)  # type: ignore[misc]
+            if own is not None and (spec.subject or callable(spec.approve)):
+                arguments = {**_defaults(own), **arguments}
+            try:
+                yield partial(as_step(spec), **arguments)
+            except TypeError as error:
+                if len(steps) > before or not (spec.subject or callable(spec.approve)):
+                    raise
+                raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
+
+    def result(self) -> Result:
+        """The truth about a call that gave the framework no result. It is final once the run's cleanups begin."""
+        with self._tool_call.caller.execution.gate:
+            steps = self._tool_call.steps
+            # A retry that the stop has refused says less than the try before it.
+            results = (result_of(step) for step in reversed(steps))
+            return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)
+
+
+def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    with suppress(ValueError):
+        return {p.name: p.default for p in inspect.signature(function).parameters.values() if p.default is not p.empty}
+    return {}
+
+
+def stop_at_turn_limit() -> None:
+    """The framework has reached its own limit. Let its error pass, and the run ends in `max_turns`."""
+    caller = caller_of("A guarded agent")
+    with caller.execution.gate:
+        caller.execution.stop_gracefully("max_turns")
+        caller.refused = True

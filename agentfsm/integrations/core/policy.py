@@ -1,0 +1,101 @@
+"""What the user has declared about an agent's model and tools. An undeclared tool is a write."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypedDict, TypeVar, Unpack, cast
+
+from agentfsm.machine.step import StepKind
+from agentfsm.runtime.decorators import ModelOptions, ReadOptions, WriteOptions, as_step, spec_of
+from agentfsm.runtime.errors import NoActiveRun
+from agentfsm.runtime.spec import Spec, specify
+from agentfsm.runtime.work import Work, current_work
+
+F = TypeVar("F", bound=Callable[..., Any])
+_Declared = tuple[StepKind, dict[str, Any]]
+
+
+class Declarations(TypedDict, total=False):
+    """Tools are given by name: as a set, or as a dict from each name to the options of `fsm.read` or `fsm.write`."""
+
+    reads: Iterable[str] | Mapping[str, ReadOptions]
+    writes: Iterable[str] | Mapping[str, WriteOptions]
+    model: ModelOptions
+
+
+class Policy:
+    def __init__(
+        self,
+        declaring: str,
+        running: str,
+        control_flow: tuple[type[BaseException], ...] = (),
+        /,
+        **declarations: Unpack[Declarations],
+    ) -> None:
+        """`declaring` is the user's line, with `{}` for the declarations, and `running` is their line to run it.
+
+        `control_flow` lists the framework's exceptions that show a write not to have been applied.
+        """
+        if unknown := [key for key in declarations if key not in Declarations.__annotations__]:
+            raise TypeError(f"There is no option {unknown[0]!r}. Declare reads=, writes= or model=.")
+        self._declaring, self._running, self.control_flow = declaring, running, control_flow
+        self._model = _checked(StepKind.MODEL, "model", declarations.get("model", {}))
+        reads = _tools(StepKind.READ, declarations.get("reads", ()))
+        writes = _tools(StepKind.WRITE, declarations.get("writes", ()))
+        if both := sorted(reads.keys() & writes.keys()):
+            raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
+        self._tools = reads | writes
+
+    def caller(self) -> Work:
+        caller = current_work()
+        if caller is None:
+            raise NoActiveRun(f"This agent is guarded, so it must be called in a run: {self._running}")
+        return caller
+
+    def model(self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
+        """`function` as a model step. The user's options come before the integration's `defaults`."""
+        return cast(F, as_step(specify(StepKind.MODEL, function, {"name": "model", **defaults, **self._model})))
+
+    def tool(self, name: str, function: F) -> F:
+        """`function` as the step that it is declared to be, unless it is one already."""
+        return function if self.is_step(name, function) else cast(F, as_step(self.spec(name, function)))
+
+    def is_step(self, name: str, function: object) -> bool:
+        while spec_of(function) is None and isinstance(function, partial):
+            function = function.func
+        spec, declared = spec_of(function), self._tools.get(name)
+        if spec is not None and declared not in (None, (spec.kind, {})):
+            raise ValueError(f"{name} is decorated with fsm.{spec.kind}, and declared otherwise. Keep one of the two.")
+        return spec is not None
+
+    def spec(
+        self, name: str, function: Callable[..., Any], *, read_only: bool = False, idempotent: bool = False
+    ) -> Spec:
+        """`read_only` and `idempotent` are the tool's own annotations. What the user has declared comes first."""
+        kind, options = self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
+        if idempotent and kind is StepKind.WRITE:
+            options = {"idempotent": True, **options}
+        spec = specify(kind, function, {"name": name, **options})
+        if name not in self._tools:
+            line = self._declaring.format(f"reads={{{json.dumps(name, ensure_ascii=False)}}}")
+            spec.hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
+        return spec
+
+
+def _tools(kind: StepKind, given: Any) -> dict[str, _Declared]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f'{kind}s= takes the names of tools, as in {kind}s={{"a_tool"}}, not {given!r}.')
+    options = given if isinstance(given, Mapping) else {}
+    return {name: (kind, _checked(kind, name, options.get(name, {}))) for name in cast(list[str], names)}
+
+
+def _checked(kind: StepKind, name: str, options: Any) -> dict[str, Any]:
+    """A bad option is refused where it is written, and not at the tool's first call."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f'The options of {name} must be a dict, such as {{"timeout": 10}}, not {options!r}.')
+    if options:
+        specify(kind, _checked, dict(options))
+    return dict(options)

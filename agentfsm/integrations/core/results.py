@@ -1,0 +1,78 @@
+"""What the model is told about a tool call. After a stop, that is one of four things, and it is true."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from attrs import frozen
+
+from agentfsm.machine.codec import to_data
+from agentfsm.machine.effects import NotApplied
+from agentfsm.machine.step import EffectStatus
+from agentfsm.runtime.errors import StepError
+from agentfsm.runtime.step import Step
+
+ORDINARY_ERRORS = (StepError, NotApplied)
+"""The run goes on after these, and their text is written for the model."""
+
+_UNKNOWN = (EffectStatus.IN_FLIGHT, EffectStatus.UNCERTAIN)
+
+
+@frozen
+class Result:
+    value: Any
+    """What the tool returned, or else the text that says why it didn't."""
+    is_error: bool = False
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> Result:
+        return cls(str(error) if isinstance(error, ORDINARY_ERRORS) else f"{type(error).__name__}: {error}", True)
+
+    @property
+    def text(self) -> str:
+        return as_text(self.value)
+
+
+NEVER_STARTED = Result("This call was never started, because the run stopped first. It had no effect.", True)
+MAY_HAVE_HAPPENED = Result(
+    "This call may have happened: it was sent, and no answer came. Do not assume that it failed or that it succeeded.",
+    True,
+)
+_INTERRUPTED = "This call was interrupted before it finished."
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(to_data(value), ensure_ascii=False, default=str)
+    except (TypeError, ValueError, RecursionError):  # The tool has done its work, so it must have a result.
+        return str(value)
+
+
+def result_of(step: Step) -> Result:
+    """Called inside the gate. A step that is still open is told as if the run ended now."""
+    machine = step.machine
+    if machine.state == "succeeded":
+        return Result(step.result)
+    if machine.effect_status in _UNKNOWN:
+        return MAY_HAVE_HAPPENED
+    if step.raises is not None:
+        return Result.of_error(step.raises)
+    if not machine.started:
+        return NEVER_STARTED
+    if not step.began_write:
+        return Result(f"{_INTERRUPTED} It had no effect.", True)
+    return Result(" ".join([_INTERRUPTED, *_writes_inside(step)]), True)
+
+
+def _writes_inside(step: Step) -> list[str]:
+    """As when a tool is itself an agent."""
+    told = []
+    for inner in step.execution.steps:
+        if step in inner.lineage() and inner.machine.effect_status is EffectStatus.CONFIRMED:
+            told.append(f"Its call of {inner.name} was applied, and returned {as_text(inner.result):.2000}.")
+        elif step in inner.lineage() and inner.machine.effect_status in _UNKNOWN:
+            told.append(f"Its call of {inner.name} may have happened.")
+    return told or ["A write inside it may have happened."]
