@@ -85,7 +85,7 @@ class Work:
         CURRENT.set(self)
         with self.execution.gate:
             if self.interrupted or not (self.running or self.begin(host, call)):
-                return None
+                return
             self.running, self.host, self.task = True, host, host.current_task()
         try:
             value = call()
