@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from agentfsm.cli.errors import refuse
@@ -24,6 +25,10 @@ def load(target: str) -> Any:
         spec.loader.exec_module(module)
     except (InvalidDefinition, SyntaxError, ImportError) as error:
         refuse(f"{file} can't be loaded: {error}")
+    except (Exception, SystemExit) as error:
+        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == spec.origin]
+        where = f" (line {lines[-1]})" if lines else ""
+        refuse(f"{file} can't be loaded: {type(error).__name__}: {error}{where}")
     if not hasattr(module, name):
         public = ", ".join(key for key in vars(module) if not key.startswith("_"))
         refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")

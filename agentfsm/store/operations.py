@@ -201,15 +201,17 @@ def mark_seen(tx: Transaction, keys: Iterable[str], *, by: str | None = None, at
             tx.put_effect(evolve(effect, seen_by=by or effect.seen_by, seen_at=effect.seen_at or at))
 
 
+def as_reviewed(tx: Transaction, effect: Effect) -> Effect:
+    """Like `current`, and changes nothing."""
+    holder = None if effect.status is not EffectStatus.IN_FLIGHT or effect.holder is None else tx.run(effect.holder)
+    orphaned = holder is not None and (holder.owner is None or has_lapsed(holder, tx.now))
+    return evolve(effect, status=EffectStatus.UNCERTAIN) if orphaned else effect
+
+
 def awaiting_review(tx: Transaction, *, prefix: str = "") -> list[Effect]:
     """The uncertain effects, with those whose holder has gone silent. It changes nothing."""
-
-    def orphaned(effect: Effect) -> bool:
-        holder = None if effect.holder is None else tx.run(effect.holder)
-        return holder is not None and (holder.owner is None or has_lapsed(holder, tx.now))
-
-    effects = tx.unresolved(prefix=prefix)
-    return [evolve(e, status=EffectStatus.UNCERTAIN) for e in effects if e.holder is None or orphaned(e)]
+    effects = (as_reviewed(tx, effect) for effect in tx.unresolved(prefix=prefix))
+    return [effect for effect in effects if effect.status is EffectStatus.UNCERTAIN]
 
 
 def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by: str, journal: bool = True) -> Effect:

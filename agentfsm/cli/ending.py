@@ -1,0 +1,86 @@
+"""What `run` and `resume` print once a run has ended."""
+
+import json
+import os
+import re
+import sys
+import traceback
+from typing import Any
+
+from attrs import frozen
+
+from agentfsm.cli.output import effect_data
+from agentfsm.cli.screen import Screen
+from agentfsm.cli.stores import command
+from agentfsm.machine.codec import to_data
+from agentfsm.machine.records import Outcome
+from agentfsm.machine.text import printable
+from agentfsm.store.protocol import StoreError
+
+EXIT_CODES = {
+    "completed": 0,
+    "failed": 1,
+    "cancelled": 3,
+    "timed_out": 4,
+    "max_turns": 5,
+    "over_budget": 6,
+    "effect_uncertain": 7,
+}
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CONTROL = re.compile(r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+@frozen
+class Ending:
+    outcome: Outcome
+    answer: Any
+    screen: Screen
+
+    def explain(self, place: str) -> None:
+        outcome = self.outcome
+        lines = ["", *self._failure(), *str(outcome).splitlines()]
+        if outcome.uncertain and place != ":memory:":
+            lines.append(f"  To settle it: {command(place, 'review')}")
+        self.screen.line("\n".join(map(printable, lines)))
+
+    def _failure(self) -> list[str]:
+        """The agent's own error comes with its traceback, less our frames."""
+        error = self.outcome.error
+        if error is None or self.outcome.stop_reason != "fail":
+            return []
+        if isinstance(error, StoreError):
+            return [f"agentfsm: {error}"]
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
+        return "".join(report.format()).splitlines()
+
+    def print_answer(self) -> None:
+        if self.answer is None:
+            return
+        data = _plain(self.answer)
+        text = data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)
+        if sys.stdout.isatty():  # A model's words must not drive the terminal.
+            text = _CONTROL.sub(lambda match: printable(match[0]), text)
+        sys.stdout.flush()
+        sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+
+    def print_json(self, descriptor: int) -> None:
+        outcome = self.outcome
+        failed = outcome.stop_reason == "fail" and outcome.error is not None
+        data = {
+            "answer": _plain(self.answer),
+            **to_data(outcome),
+            "uncertain": [effect_data(effect) for effect in outcome.uncertain],
+            "error": f"{type(outcome.error).__name__}: {outcome.error}" if failed else None,
+        }
+        with open(descriptor, "w", encoding="ascii") as stdout:
+            print(json.dumps(data), file=stdout)
+
+
+def _plain(answer: Any) -> Any:
+    """As JSON data if it has such a form, and else as text."""
+    try:
+        return json.loads(json.dumps(to_data(answer), allow_nan=False))
+    except Exception:
+        return str(answer)

@@ -1,0 +1,57 @@
+"""The process around a run: its signals, its stdout and its exit."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from math import inf
+from typing import NoReturn
+
+import typer
+
+from agentfsm.runtime.run import Run
+
+_ECHO = 0.1
+"""Seconds within which a signal is the same one again: `timeout` sends it to the process, then to its group."""
+
+
+def stop_on_signals(run: Run) -> None:
+    """The first cancels the run, which can then be resumed. The second leaves at once."""
+    first_at = inf
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal first_at
+        if time.monotonic() - first_at > _ECHO:
+            if os.isatty(2):
+                os.write(2, b"\x1b[J\n")
+            os._exit(128 + number)
+        first_at = min(first_at, time.monotonic())
+        run.cancel(signal.Signals(number), resumable=True)
+
+    signal.signal(signal.SIGINT, handle)
+    signal.signal(signal.SIGTERM, handle)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, lambda number, frame: run.cancel(signal.SIGHUP, resumable=True))
+
+
+def reserve_stdout() -> int:
+    """From now on, what this process and its children print goes to stderr. Returns what stdout was."""
+    reserved = os.dup(1)
+    os.dup2(2, 1)
+    return reserved
+
+
+def leave(code: int, *, patience: float) -> NoReturn:
+    """Threads and `atexit` callbacks get `patience`, however long they would like."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (OSError, ValueError):  # Python would try again as it exits, and change the code.
+        patience = 0
+    if not patience:
+        os._exit(code)
+    timer = threading.Timer(patience, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+    raise typer.Exit(code)

@@ -1,0 +1,55 @@
+"""Puts a run's questions to whoever is at stdin, one at a time."""
+
+import json
+import threading
+from queue import SimpleQueue
+
+from agentfsm.cli.screen import Screen
+from agentfsm.machine.records import Record
+from agentfsm.machine.text import printable
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.run import Question, Run
+from agentfsm.runtime.step import Step
+
+
+class Questions(Observer):
+    def __init__(self, run: Run, screen: Screen) -> None:
+        self._run = run
+        self._screen = screen
+        self._asked: SimpleQueue[str | None] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def recorded(self, record: Record, step: Step | None) -> None:
+        if record.machine == "step" and record.trigger == "ask":
+            self._asked.put(record.step_id)
+
+    def _serve(self) -> None:
+        while True:
+            step_id = self._asked.get()
+            for question in self._run.waiting:
+                if question.step_id == step_id:
+                    self._ask(question)
+
+    def _ask(self, question: Question) -> None:
+        if question.approval:
+            shown = json.dumps(question.content, default=repr, ensure_ascii=False, skipkeys=True)
+            prompt = f"Approve {question.name} {shown}? [y/N]"
+        else:
+            prompt = f"{question.name} asks: {question.content}"
+        self._screen.line(printable(prompt))
+        reply = _next_line()
+        if question.approval:
+            self._run.answer(question.step_id, reply.strip().lower() in ("y", "yes"))
+        elif reply:
+            self._run.answer(question.step_id, reply.rstrip("\r\n"))
+        else:
+            self._run.cancel("stdin has ended", resumable=True)
+
+
+def _next_line() -> str:
+    """Unbuffered: a thread that waits in `sys.stdin` holds its lock, and Python then aborts as it exits."""
+    try:
+        with open(0, "rb", buffering=0, closefd=False) as stdin:
+            return stdin.readline().decode("utf-8-sig", errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,66 @@
+"""The `review` and `resolve` commands."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from agentfsm.cli.errors import refuse
+from agentfsm.cli.output import AsJson, ago, count, effect_data, moment, say, say_json, write_of
+from agentfsm.cli.stores import DEFAULT_STORE, Place, checked, command, only, opened
+from agentfsm.machine.effects import Applied, NotApplied
+from agentfsm.runtime import review as reviewer
+from agentfsm.store import operations
+
+
+def review(place: Place = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """List the writes that may or may not have happened."""
+    with opened(place) as store, store.transaction(write=False) as tx:
+        effects, now = operations.awaiting_review(tx), tx.now
+    if as_json:
+        return say_json([effect_data(effect) for effect in effects])
+    if not effects:
+        return say("Nothing is uncertain.")
+    lines = [f"{count(len(effects), 'write')} may or may not have happened. Ask the service, by key or subject."]
+    for effect in effects:
+        key, conversation = effect.idempotency_key, effect.conversation
+        lines += [
+            "",
+            write_of(effect),
+            f"  Key          {key}",
+            f"  Sent         {moment(effect.sent_at)} ({ago(effect.sent_at, now)})",
+            f"  Run          {effect.run_id}" + ("" if conversation is None else f", in conversation {conversation}"),
+            f"  If it did    {command(place, 'resolve', key, '--applied')}",
+            f"  If not       {command(place, 'resolve', key, '--not-applied')}",
+        ]
+    return say(*lines)
+
+
+def resolve(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="The write's idempotency key, or the start of it.")],
+    applied: Annotated[bool, typer.Option("--applied", help="It happened, so it is not sent again.")] = False,
+    result: Annotated[str | None, typer.Option(metavar="JSON", help="With --applied: what it would return.")] = None,
+    not_applied: Annotated[bool, typer.Option("--not-applied", help="It didn't happen, and no longer can.")] = False,
+    by: Annotated[str | None, typer.Option(metavar="NAME", help="Who says so. By default your login name.")] = None,
+    place: Place = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Give your verdict on an uncertain write."""
+    if applied == not_applied:
+        refuse("Give either --applied or --not-applied.")
+    if not_applied and result is not None:
+        refuse("A write that was not applied has no result. Leave out --result.")
+    verdict = Applied(None if result is None else _parsed(result)) if applied else NotApplied()
+    with opened(place) as store:
+        with store.transaction(write=False) as tx:
+            key = only([effect.idempotency_key for effect in tx.unresolved(prefix=checked("KEY", key))], key)
+        effect = reviewer.resolve(key, verdict, store, by=by and checked("--by", by))
+    consequence = "It will not be sent again by accident." if applied else "It may now be sent again."
+    say_json(effect_data(effect)) if as_json else say(f"{write_of(effect)} is {effect.status}. {consequence}")
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        refuse(f"""--result is not JSON: {error}. Write it like '{{"id": "re_1"}}', or '"some text"'.""")

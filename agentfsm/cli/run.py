@@ -1,0 +1,176 @@
+"""The `run` and `resume` commands."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from agentfsm.cli import process, values
+from agentfsm.cli.diagram import definition
+from agentfsm.cli.ending import EXIT_CODES, Ending
+from agentfsm.cli.errors import refuse
+from agentfsm.cli.loading import load
+from agentfsm.cli.output import AsJson
+from agentfsm.cli.progress import Progress
+from agentfsm.cli.questions import Questions
+from agentfsm.cli.screen import Screen
+from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, full_id, reported, store_at
+from agentfsm.runtime.limits import Budget
+from agentfsm.runtime.run import Limits, Run
+from agentfsm.runtime.threads import in_thread
+from agentfsm.store.operations import NotResumable, RunExists
+
+_AFTER_A_STOP = 1.0
+"""Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""
+
+Target = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="The agent, async or sync.")]
+Words = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")]
+Deadline = Annotated[Any, typer.Option(parser=values.time_limit, metavar="TIME", help="Such as 30, 5m or none.")]
+MaxTurns = Annotated[Any, typer.Option(parser=values.count_limit, metavar="N", help="The most model calls, or none.")]
+Grace = Annotated[Any, typer.Option(parser=values.time_span, metavar="TIME", help="The longest that a stop takes.")]
+MaxTokens = Annotated[int | None, typer.Option(min=0, metavar="N", help="A budget of tokens.")]
+MaxToolCalls = Annotated[int | None, typer.Option(min=0, metavar="N", help="A budget of tool calls.")]
+Phases = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="The Definition of the run's phases.")]
+Trio = Annotated[bool, typer.Option("--trio", help="Run it on trio instead of asyncio.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+
+
+def run(
+    target: Target,
+    words: Words = None,
+    deadline: Deadline = "600",
+    max_turns: MaxTurns = "50",
+    grace: Grace = "5",
+    max_tokens: MaxTokens = None,
+    max_tool_calls: MaxToolCalls = None,
+    phases: Phases = None,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="The run's id. By default a random one.")] = None,
+    conversation: Annotated[str | None, typer.Option(metavar="NAME", help="Its runs share one ledger.")] = None,
+    place: Place = DEFAULT_STORE,
+    trio: Trio = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run an agent, and print its answer.
+
+    The first Ctrl-C cancels it, and a second leaves at once. Exit codes: 0 completed, 1 failed, 2 bad input,
+    3 cancelled, 4 timed_out, 5 max_turns, 6 over_budget, 7 effect_uncertain.
+    """
+    for option, value in (("--id", id), ("--conversation", conversation)):
+        if value is not None:
+            checked(option, value)
+    launch = _Launch(target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
+    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
+    launch.see_through(Run(id=id, conversation=conversation, store=store_at(place, create=True), **limits), grace)
+
+
+def resume(
+    id: RunId,
+    target: Target,
+    words: Words = None,
+    deadline: Deadline = "600",
+    max_turns: MaxTurns = "50",
+    grace: Grace = "5",
+    max_tokens: MaxTokens = None,
+    max_tool_calls: MaxToolCalls = None,
+    phases: Phases = None,
+    place: Place = DEFAULT_STORE,
+    trio: Trio = False,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Call the agent of a stopped or crashed run again.
+
+    Its turns, ledger and last checkpoint are kept, so no write is sent twice. The exit codes are those of run.
+    """
+    store = store_at(place)
+    launch = _Launch(target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
+    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
+    with reported():
+        with store.transaction(write=False) as tx:
+            stored = tx.run(id := full_id(tx, id, to_change=True))
+        if stored is not None and stored.phase is not None and phases is None:
+            refuse(f"Run {id} is in the phase {stored.phase!r}. Name its phases with --phases FILE.py:NAME.")
+        resumed = Run.resume(id, store=store, **limits)
+    if stored is not None and stored.owner is not None and not quiet:
+        launch.screen.line("This run has not ended. It is resumed only if its process has gone silent.")
+    launch.see_through(resumed, grace)
+
+
+def _limits(
+    deadline: float | None, turns: int | None, grace: float, tokens: int | None, calls: int | None, phases: str | None
+) -> Limits:
+    return Limits(
+        deadline=deadline,
+        max_turns=turns,
+        grace=grace,
+        budget=None if tokens is None and calls is None else Budget(tokens=tokens, tool_calls=calls),
+        phases=None if phases is None else definition(phases),
+    )
+
+
+class _Launch:
+    """An agent that is loaded and ready, so that a bad command line stores no run."""
+
+    def __init__(self, target: str, words: list[str], place: str, *, trio: bool, quiet: bool, as_json: bool) -> None:
+        self._json_to = process.reserve_stdout() if as_json else None
+        self._execute = _on_trio() if trio else Run.execute_sync
+        self._quiet = quiet
+        self._place = place
+        self.screen = Screen()
+        sys.path.append(os.getcwd())  # An agent in a package imports the rest by its full name.
+        agent = load(target)
+        if not callable(agent):
+            refuse(f"{target} is a {type(agent).__name__}. Name a function that runs your agent.")
+        if inspect.isgeneratorfunction(agent) or inspect.isasyncgenfunction(agent):
+            refuse(f"{target} is a generator, so calling it does nothing. Name a function that consumes it.")
+        self._agent = partial(agent, *values.arguments(agent, words, target))
+
+    def see_through(self, run: Run, grace: float) -> None:
+        answer, error = None, None
+        run.observe(Questions(run, self.screen))
+        process.stop_on_signals(run)
+        with self.screen.shared(), nullcontext() if self._quiet else Progress(run, self.screen):
+            try:
+                answer = self._execute(run, self._agent)
+            except BaseException as raised:
+                error = raised
+        outcome = run.outcome
+        assert outcome is not None
+        if isinstance(error, NotResumable | RunExists) and not outcome.stored:
+            refuse(str(error).replace("Run.resume", "agentfsm resume"))
+        ending = Ending(outcome, answer, self.screen)
+        if outcome.state != "completed" or not self._quiet or not outcome.stored:
+            ending.explain(self._place)
+        with suppress(BrokenPipeError):
+            ending.print_answer() if self._json_to is None else ending.print_json(self._json_to)
+        patience = 0 if outcome.still_running else grace if outcome.state == "completed" else _AFTER_A_STOP
+        process.leave(EXIT_CODES[outcome.state], patience=patience)
+
+
+def _on_trio() -> Callable[[Run, Any], Any]:
+    try:
+        import trio
+    except ImportError:
+        refuse("--trio needs trio. Install agentfsm with its `trio` extra.")
+
+    def execute(run: Run, agent: Any) -> Any:
+        # On a daemon thread, because `trio.run` never returns while a task swallows its cancels.
+        result: Future[Any] = Future()
+
+        async def main() -> None:
+            try:
+                result.set_result(await run.execute(agent))
+            except BaseException as error:
+                result.set_exception(error)
+
+        in_thread(partial(trio.run, main))
+        return result.result()
+
+    return execute
