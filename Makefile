@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/node/bin
 
 .PHONY: demo test test-scale bench lint
 
-demo: .venv/.core
+demo: .venv/.demo
 	@$(BIN)/python -m examples.refund_agent
 
 test: .venv/.dev
@@ -31,12 +31,12 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "agentfsm needs Python 3.11+: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+.venv/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[openai]' httpx
 	@touch $@
 
 # The frameworks bring some hundreds of packages, which uv installs many times faster than pip.
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
-	@touch $@ .venv/.core
+	@touch $@ .venv/.demo
