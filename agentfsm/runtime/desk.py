@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -35,6 +36,7 @@ class Desk:
         self._busy = 0
         self._keepers: dict[str, Keeper] = {}
         self._watching = False
+        self._renewing = False
 
     @staticmethod
     def of(store: Store) -> Desk:
@@ -69,23 +71,40 @@ class Desk:
 
     def _watch(self) -> None:
         renew_at = time.monotonic() + _RENEW_EVERY
+        news = False
         while True:
             with self._lock:
                 if not self._keepers:
                     self._watching = False
                     return
+            if time.monotonic() >= renew_at:
+                renew_at, news = time.monotonic() + _RENEW_EVERY, True
+                self._start_renewal()
             try:
-                news = self._store.await_cancels(min(0.25, max(0.0, renew_at - time.monotonic())))
-                if due := time.monotonic() >= renew_at:
-                    self._renew()
-                    renew_at = time.monotonic() + _RENEW_EVERY
-                if news or due:
+                if news or (news := self._store.await_cancels(min(0.25, max(0.0, renew_at - time.monotonic())))):
                     self._pass_on_cancels()
+                news = False
             except StoreError:
-                for keeper in self._current():
-                    if keeper.root.clock.now() > keeper.root.machine.lease_until + PATIENCE:
-                        keeper.root.gate.post(keeper.lost)
                 time.sleep(_AFTER_FAILURE)
+
+    def _start_renewal(self) -> None:
+        """On a thread of its own: a renewal may wait for a lock, and a cancel must not wait with it."""
+        if not self._renewing:
+            self._renewing = True
+            return in_thread(self._renew_until_done)
+        for keeper in self._current():
+            if keeper.root.clock.now() > keeper.root.machine.lease_until + PATIENCE:
+                keeper.root.gate.post(keeper.lost)
+        return None
+
+    def _renew_until_done(self) -> None:
+        try:
+            while self._current():
+                with suppress(StoreError):
+                    return self._renew()
+                time.sleep(_AFTER_FAILURE)
+        finally:
+            self._renewing = False
 
     def _current(self) -> list[Keeper]:
         with self._lock:

@@ -47,6 +47,7 @@ class Keeper:
     _row: StoredRun | None = None
     _desk: Desk | None = None
     _flush_due = False
+    _flushing = False
     _turned_away = False
     _first_lease: float | None = None
 
@@ -92,14 +93,22 @@ class Keeper:
         self.flush_soon()
 
     def flush_soon(self) -> None:
+        """One such commit at a time, or a slow store would gather them in front of the run's writes and its end."""
         if not self._flush_due:
             self._flush_due = True
-            self.root.call_at(self.root.clock.now() + _FLUSH_DELAY, self._flush_if_due)
+            if not self._flushing:
+                self.root.call_at(self.root.clock.now() + _FLUSH_DELAY, self._flush_if_due)
 
     def _flush_if_due(self) -> None:
         self._flush_due = False
         if self._verdicts or (self._row is not None and self.root.machine.state not in ENDS):
-            self.flush()
+            self._flushing = True
+            self.flush(self._flushed)
+
+    def _flushed(self) -> None:
+        again, self._flush_due, self._flushing = self._flush_due, False, False
+        if again:
+            self.flush_soon()
 
     def flush(self, then: Callable[[], object] = lambda: None) -> None:
         """What fails to be stored stays for the next commit."""
@@ -232,18 +241,26 @@ class Keeper:
     def _transact(self, action: Action | None, durable: bool) -> Any:
         root, value = self.root, None
         asked_at = root.clock.now()
-        with root.gate:
-            verdicts, past = list(self._verdicts.values()), self.ledger.take_past()
         with self._store.transaction(durable=durable) as tx:
             row = None if self._desk is None else tx.run(root.id)
+            # All from one moment: a run that is stored as ended must not leave a write in flight.
+            with root.gate:
+                verdicts, past = list(self._verdicts.values()), self.ledger.take_past()
+                owned = self._desk is None or (row is not None and self._owns(row))
+                if row is not None and owned:
+                    records, row = root.journal.since(row.journalled, root), self._up_to_date(row, tx.now)
             # What became of a write is true whoever owns the run.
             for effect in verdicts:
                 operations.settle(tx, effect)
-            owned = self._desk is None or (row is not None and self._owns(row))
             if owned:
                 operations.mark_seen(tx, past, by=self.token)
                 value = action and action(tx)
-                row = row and self._bring_up_to_date(tx, row)
+            if row is not None and owned:
+                tx.append(root.id, records)
+                if row.state in ENDS:
+                    row = operations.release(tx, row)
+                else:
+                    tx.put_run(row)
         with root.gate:
             for effect in verdicts:
                 if self._verdicts.get(effect.idempotency_key) is effect:
@@ -263,35 +280,28 @@ class Keeper:
         ours = self._row is not None and row.attempt == self._row.attempt and row.stop_reason != "owner_lost"
         return ours and (row.state, row.stop_reason) == (machine.state, machine.stop_reason)
 
-    def _bring_up_to_date(self, tx: Transaction, row: StoredRun) -> StoredRun:
+    def _up_to_date(self, row: StoredRun, now: float) -> StoredRun:
         root = self.root
         machine, meter = root.machine, root.meter
-        with root.gate:
-            records, ended = root.journal.since(row.journalled, root), machine.state in ENDS
-            row = evolve(
-                row,
-                state=machine.state,
-                stop_reason=machine.stop_reason,
-                phase=row.phase if root.phases is None else root.phases.state,
-                final=row.final or machine.final,
-                spending=Spending(
-                    turns=machine.turns,
-                    steps=root.steps_called,
-                    tool_calls=meter.tool_calls,
-                    seconds=meter.worked(root.clock.now()),
-                    tokens=meter.tokens,
-                    cost=meter.cost,
-                    usage=meter.usage,
-                ),
-                journalled=len(root.journal),
-                lease_until=tx.now + LEASE,
-                updated_at=tx.now,
-            )
-        tx.append(root.id, records)
-        if ended:
-            return operations.release(tx, row)
-        tx.put_run(row)
-        return row
+        return evolve(
+            row,
+            state=machine.state,
+            stop_reason=machine.stop_reason,
+            phase=row.phase if root.phases is None else root.phases.state,
+            final=row.final or machine.final,
+            spending=Spending(
+                turns=machine.turns,
+                steps=root.steps_called,
+                tool_calls=meter.tool_calls,
+                seconds=meter.worked(root.clock.now()),
+                tokens=meter.tokens,
+                cost=meter.cost,
+                usage=meter.usage,
+            ),
+            journalled=len(root.journal),
+            lease_until=now + LEASE,
+            updated_at=now,
+        )
 
     def effects_in(self, tx: Transaction, scope: str) -> list[Effect]:
         effects = tx.effects_in(scope, owner=self.token, since=self.began_at)

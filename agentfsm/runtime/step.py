@@ -41,6 +41,8 @@ class ToolCall:
     not_applied: tuple[type[BaseException], ...] = ()
     """The framework's exceptions for control flow."""
     steps: list[Step] = field(factory=list)
+    left: bool = False
+    """The model has been told what became of it, so it starts no step and is given no result."""
 
 
 TOOL_CALL: ContextVar[ToolCall | None] = ContextVar("agentfsm.tool_call", default=None)
@@ -123,6 +125,8 @@ class Step(Work):
         execution, spec = self.execution, self.spec
         if (spec.needs or execution.phase_machines) and (objection := self.objection()):
             self.skip(objection)
+        if self.tool_call is not None and self.tool_call.left:
+            self.skip()
         if not self.fire("start"):
             execution.notice_deadline()
             if self.machine.state == "pending":  # Only the lease is in the way.

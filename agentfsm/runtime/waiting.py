@@ -20,7 +20,8 @@ async def await_reply(step: Step, host: Host) -> None:
 async def collect(step: Step, host: Host) -> Any:
     """The step's result, its error, or a refusal. After a hard stop a result is in the outcome only."""
     execution, succeeded = step.execution, step.machine.state == "succeeded"
-    if execution.ending or step.parent.interrupted or not (succeeded or step.raises is not None):
+    left = step.tool_call is not None and step.tool_call.left
+    if execution.ending or step.parent.interrupted or left or not (succeeded or step.raises is not None):
         with execution.gate:
             execution.credit(step, seen=False)
         await refuse(step.parent, host)

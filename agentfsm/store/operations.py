@@ -72,7 +72,7 @@ def check_resumable(tx: Transaction, run_id: str) -> StoredRun:
         raise NotResumable(f"The store has no run {run_id!r}. A run can be resumed only if it was given a store.")
     if run.state == "completed":
         raise NotResumable(f"Run {run_id} has completed. Start a new run.")
-    if run.final:
+    if run.final or tx.cancels([run_id]).get(run_id) is False:
         raise NotResumable(f"Run {run_id} was cancelled for good. Only `cancel(resumable=True)` allows a resume.")
     return run
 
@@ -189,8 +189,13 @@ def settle(tx: Transaction, verdict: Effect) -> None:
         if stored.status not in (EffectStatus.CONFIRMED, EffectStatus.COMPENSATED):
             later = stored.version != verdict.version
             tx.put_effect(evolve(verdict, version=stored.version + 1) if later else verdict)
-    elif stored is not None and stored.version == verdict.version and stored.status in UNRESOLVED:
+    elif stored is not None and stored.status in UNRESOLVED and _claim_of(stored) == _claim_of(verdict):
         tx.put_effect(verdict)
+
+
+def _claim_of(effect: Effect) -> tuple[int, str]:
+    """A claim whose commit has failed has the version that the next holder gets, but not its step."""
+    return effect.version, effect.step_id
 
 
 def mark_seen(tx: Transaction, keys: Iterable[str], *, by: str | None = None, at: float | None = None) -> None:

@@ -1,0 +1,160 @@
+"""A store that is locked, slow or full stops no loop, breaks no bound, and lets nothing be sent unrecorded."""
+
+import sqlite3
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import anyio
+import httpx
+import pytest
+
+import agentfsm as fsm
+from agentfsm.store.sqlite import SqliteStore
+from tests.recovery.shop import ANSWER
+
+
+class Turnstile(SqliteStore):
+    """While it is shut, transactions that write wait before they begin."""
+
+    def __init__(self, path):
+        self.open, self.waited, self.commits = threading.Event(), threading.Event(), 0
+        self.most_commits = float("inf")
+        self.open.set()
+        super().__init__(path)
+
+    @contextmanager
+    def transaction(self, *, write=True, durable=False):
+        if write:
+            if not self.open.is_set():
+                self.waited.set()
+                self.open.wait()
+            self.commits += 1
+            if self.commits > self.most_commits:
+                raise fsm.StoreError("The process is as good as dead.")
+        with super().transaction(write=write, durable=durable) as tx:
+            yield tx
+
+
+@pytest.fixture
+def slow(shop):
+    with Turnstile(shop.path) as store:
+        yield store
+        store.open.set()
+
+
+@pytest.fixture
+def rival(shop):
+    with closing(sqlite3.connect(shop.path, isolation_level=None, timeout=30, check_same_thread=False)) as connection:
+        yield connection
+
+
+@pytest.fixture
+def refund(shop):
+    @fsm.write
+    async def refund():
+        async with httpx.AsyncClient(base_url=shop.payments.url, verify=False, trust_env=False) as client:
+            return (await client.post("/refunds", json={"order_id": "42", "cents": 1})).json()
+
+    return refund
+
+
+async def test_the_loop_goes_on_while_a_write_waits_for_the_lock(shop, rival, refund):
+    async def agent():
+        await anyio.to_thread.run_sync(rival.execute, "BEGIN IMMEDIATE")
+        async with anyio.create_task_group() as group:
+            group.start_soon(refund)
+            await anyio.sleep(0.3)
+            assert not shop.payments.keys
+            rival.rollback()  # Only a loop that is free gets here.
+
+    await fsm.Run(store=shop.store).execute(agent)
+    assert len(shop.payments.refunds) == 1
+
+
+@pytest.mark.parametrize("locked", ["from the start", "before the write"])
+async def test_a_stop_keeps_to_its_grace_though_the_store_stays_locked(shop, rival, refund, locked):
+    async def agent():
+        await anyio.to_thread.run_sync(rival.execute, "BEGIN IMMEDIATE")
+        threading.Timer(0.1, run.cancel).start()
+        await refund()
+
+    run = fsm.Run(store=shop.store, grace=0.2, deadline=0.1 if locked == "from the start" else None)
+    if locked == "from the start":
+        rival.execute("BEGIN IMMEDIATE")
+    with anyio.fail_after(5), pytest.raises(fsm.RunStopped) as stopped:  # The store is tried for 10 s.
+        await run.execute(agent)
+
+    assert (stopped.value.outcome.stored, stopped.value.outcome.resumable) == (False, False)
+    rival.rollback()
+    with anyio.fail_after(30):
+        while not run.outcome.stored:
+            await anyio.sleep(0.01)
+    assert shop.stored("run", run.id).state == stopped.value.outcome.state
+    assert not shop.payments.keys
+    assert not fsm.uncertain(shop.store)
+
+
+def test_commits_do_not_pile_up_behind_a_slow_one(slow):
+    think = fsm.model(time.sleep)
+
+    def agent():
+        slow.open.clear()
+        slow.commits = 0
+        for _ in range(20):
+            think(0.025)
+        slow.open.set()
+
+    run = fsm.Run(store=slow)
+    run.execute_sync(agent)
+    assert run.outcome.stored
+    assert slow.commits < 10
+
+
+def test_a_cancel_by_id_does_not_wait_for_a_slow_renewal(shop, slow):
+    def agent():
+        slow.open.clear()
+        assert slow.waited.wait(30)  # With no step there is nothing to commit but the lease.
+        fsm.cancel("job", store=shop.store)
+        slow.open.wait()
+
+    with pytest.raises(fsm.RunCancelled):
+        fsm.Run(id="job", store=slow, grace=0.1, deadline=10).execute_sync(agent)
+
+
+def test_no_commit_ends_a_run_without_the_verdicts_on_its_writes(shop, slow):
+    """A resume would wait for ever for a write that its own run seems to have in flight."""
+
+    class LastGasp(fsm.Observer):
+        def recorded(self, record, step):
+            if record.trigger == "settle":
+                slow.most_commits = slow.commits + 1
+                slow.open.set()
+
+    @fsm.write
+    def pay():
+        slow.open.clear()
+        assert slow.waited.wait(30)
+        run.cancel(resumable=True)
+
+    run = fsm.Run(id="job", store=slow)
+    run.observe(LastGasp())
+    with pytest.raises(fsm.RunCancelled):
+        run.execute_sync(pay)
+
+    [effect] = shop.stored("effects_of")
+    assert shop.stored("run").owner is not None or effect.status == "confirmed"
+
+
+def test_a_full_disk_sends_nothing_before_the_intent_and_repeats_nothing_after_it(shop):
+    ending = shop.start(fill_at="before the intent").ending()
+    assert (ending.state, ending.error, ending.stored) == ("failed", "StoreError", False)
+    assert str(shop.path) in ending.message
+    assert not shop.payments.keys
+    assert shop.stored("effects_of") == []
+
+    full = shop.start(id="other", fill_at="before the result is stored")
+    assert full.ending().stored is False
+    resumed = [shop.start(resume=True, id="other"), shop.start(resume=True)]
+    assert [worker.ending().answer for worker in resumed] == [ANSWER, ANSWER.replace("re_1", "re_2")]
+    assert len(shop.payments.keys) == 2
