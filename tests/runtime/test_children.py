@@ -1,0 +1,171 @@
+import anyio
+import pytest
+
+import agentfsm as fsm
+from tests.runtime.kit import Flag, Stopwatch, echo, hang, hold, running, stopped, stubborn, think, together, until
+
+
+async def forever():
+    while True:
+        await think({"usage": {"input_tokens": 5, "output_tokens": 5}})
+
+
+class Family:
+    def __init__(self, **limits):
+        self.children = []
+        self._limits = limits
+
+    async def child(self, agent, *args):
+        self.children.append(fsm.Run(**self._limits))
+        return await self.children[-1].execute(agent, *args)
+
+    async def in_step(self, agent, *args):
+        return await fsm.read(self.child, name="delegate")(agent, *args)
+
+
+@pytest.fixture(params=["child", "in_step"])
+def how(request):
+    return request.param
+
+
+async def test_a_child_stops_with_its_parent(how):
+    family, run, started, cause = Family(), fsm.Run(conversation="chat"), Flag(), object()
+    async with running(run, getattr(family, how), hang, started) as ending:
+        await started.wait()
+        run.cancel(cause)
+    (child,) = family.children
+    assert isinstance(ending.error, fsm.RunCancelled)
+    assert (child.state, child.outcome.cause, child.conversation) == ("cancelled", cause, "chat")
+    assert run.outcome.still_running == ()
+
+
+@pytest.mark.parametrize(
+    ("limits", "state"),
+    [
+        ({"deadline": 0.2, "max_turns": None}, "timed_out"),
+        ({"max_turns": 3}, "max_turns"),
+        ({"budget": fsm.Budget(tokens=30)}, "over_budget"),
+    ],
+)
+async def test_the_parents_tighter_limit_ends_both(how, limits, state):
+    family = Family(max_turns=None)
+
+    async def agent():
+        while True:
+            try:
+                await getattr(family, how)(forever)
+            except Exception:
+                continue
+
+    outcome = await stopped(fsm.Run(**limits), agent)
+    (child,) = family.children
+    assert (outcome.state, child.state) == (state, state)
+    assert outcome.turns == child.outcome.turns > 0
+
+
+async def test_a_childs_own_limit_or_cancel_leaves_its_parent_running(how):
+    family = Family(max_turns=2)
+
+    async def agent():
+        with pytest.raises(fsm.MaxTurnsExceeded):
+            await getattr(family, how)(forever)
+        with pytest.raises(fsm.RunCancelled):
+            await getattr(family, how)(lambda: fsm.current_run().cancel())
+        return await echo("went on")
+
+    run = fsm.Run()
+    assert await run.execute(agent) == "went on"
+    assert (run.outcome.turns, run.outcome.usage.total_tokens) == (2, 20)
+
+
+async def test_recursion_stops_at_the_roots_limit(how):
+    family = Family()
+
+    async def recurse():
+        await think()
+        await getattr(family, how)(recurse)
+
+    outcome = await stopped(fsm.Run(max_turns=30), recurse, by=fsm.MaxTurnsExceeded)
+    assert (outcome.turns, len(family.children)) == (30, 30)
+
+
+async def test_a_childs_uncertain_write_is_in_the_parents_outcome(how):
+    @fsm.write
+    async def send():
+        raise ConnectionError
+
+    async def agent():
+        try:
+            await getattr(Family(), how)(send)
+        except Exception:
+            await echo("must not run")
+
+    outcome = await stopped(fsm.Run(), agent, by=fsm.EffectUncertain)
+    assert [effect.tool_name for effect in outcome.uncertain] == ["send"]
+    assert "echo" not in [step.name for step in outcome.steps]
+
+
+async def test_only_what_would_not_stop_is_named(how):
+    family, run, started, release = Family(), fsm.Run(grace=2), Flag(), Flag()
+
+    @fsm.read
+    async def deaf():
+        started.set()
+        await stubborn(release)
+
+    async with running(run, getattr(family, how), getattr(family, how), deaf):
+        await started.wait()
+        watch = Stopwatch()
+        run.cancel()
+    names = run.outcome.still_running
+    release.set()
+    assert watch.within(2)
+    assert names == ("deaf",)
+
+
+async def test_a_graceful_stop_lets_a_childs_step_finish_and_return(how):
+    run, started, release, saved = fsm.Run(max_turns=0, grace=60), Flag(), Flag(), []
+
+    async def sibling():
+        saved.append(await getattr(Family(), how)(hold, started, release, "result"))
+
+    async def refused():
+        await started.wait()
+        await think()
+
+    async with running(run, together, sibling, refused):
+        await until(run, lambda record: record.dest == "draining")
+        release.set()
+    assert (saved, run.state) == (["result"], "max_turns")
+
+
+async def test_no_child_starts_after_a_stop():
+    run, called = fsm.Run(), []
+
+    async def agent():
+        run.stop()
+        await fsm.Run().execute(called.append, 1)
+
+    await run.execute(agent)
+    assert called == []
+
+
+async def test_a_step_that_times_out_cancels_its_sync_child(release):
+    children = []
+
+    @fsm.read(timeout=0.3)
+    def delegate():
+        children.append(fsm.Run())
+        children[0].execute_sync(hang)
+
+    async def agent():
+        with pytest.raises(fsm.StepTimedOut):
+            await anyio.to_thread.run_sync(delegate)
+        return (await children[0].wait()).state
+
+    assert await fsm.Run().execute(agent) == "cancelled"
+
+
+async def test_a_child_cannot_leave_its_parents_ledger():
+    with pytest.raises(ValueError, match="parent's store"):
+        await fsm.Run().execute(lambda: fsm.Run(conversation="other"))
