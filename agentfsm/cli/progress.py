@@ -3,14 +3,13 @@
 import threading
 import time
 from math import ceil, inf
-from queue import Empty, SimpleQueue
 
 import typer
 
 from agentfsm.cli.output import count
 from agentfsm.cli.screen import Screen
 from agentfsm.machine.records import Record
-from agentfsm.machine.run import WORKING
+from agentfsm.machine.run import ENDS, WORKING
 from agentfsm.machine.step import OPEN_STATUSES
 from agentfsm.machine.text import printable
 from agentfsm.runtime.journal import Observer
@@ -18,8 +17,6 @@ from agentfsm.runtime.run import Run
 from agentfsm.runtime.step import Step
 
 _REDRAW = 0.1
-_LAST_LINES = 1.0
-"""Seconds for which the end waits for a reader of stderr who has fallen behind."""
 _COLOURS = {
     **dict.fromkeys(("completed", "succeeded"), "green"),
     **dict.fromkeys(("reconciling", "draining", "stopping", "cancelled", "timed_out"), "yellow"),
@@ -28,16 +25,21 @@ _COLOURS = {
 }
 
 
+def is_news(record: Record) -> bool:
+    """Whether a row of a run or its phases says more than that a step has started or ended."""
+    return record.machine == "phase" or (record.dest not in WORKING and record.dest != record.source)
+
+
 class Progress(Observer):
-    """An observer holds the run's lock, so it only queues. A thread of its own waits for the terminal."""
+    """An observer holds the run's lock, so it only posts its lines. A thread of its own waits for the terminal."""
 
     def __init__(self, run: Run, screen: Screen) -> None:
         self._run = run
         self._screen = screen
         self._began = time.time()
-        self._queue: SimpleQueue[tuple[Record, float] | None] = SimpleQueue()
         self._open: dict[str, str] = {}
         self._turns = 0
+        self._over = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
 
     def __enter__(self) -> None:
@@ -46,56 +48,61 @@ class Progress(Observer):
         self._painter.start()
 
     def __exit__(self, *error: object) -> None:
-        self._queue.put(None)
-        self._painter.join(_LAST_LINES)
+        self._over.set()
+        self._painter.join()
 
     def recorded(self, record: Record, step: Step | None) -> None:
-        self._queue.put((record, self._run.remaining))
-
-    def _paint(self) -> None:
-        while True:
-            try:
-                if (news := self._queue.get(timeout=_REDRAW if self._screen.is_live else None)) is None:
-                    return self._screen.erase_status()
-                self._show(*news)
-            except Empty:
-                pass
-            if self._screen.is_live and self._queue.empty():
-                self._draw_status()
-
-    def _show(self, record: Record, remaining: float) -> None:
         self._turns += record.trigger == "start_model" and record.machine == "run"
         if record.step_id is not None:
             self._open.pop(record.step_id, None)
             if record.dest in OPEN_STATUSES:
                 self._open[record.step_id] = str(record.tool_name)
-            if record.dest == "awaiting_input":  # The question says so.
-                return
-            subject = f"  {record.tool_name}"
-            change = f"{record.dest}{' (replayed, not sent)' * (record.trigger == 'replay')}"
-            change += f" ({record.trigger})" * (record.source == "effect_uncertain")
-        elif record.source == record.dest and record.machine == "run":
-            return
-        else:
-            subject = "phase" if record.machine == "phase" else "run" if record.run_id == self._run.id else "child run"
-            change = f"{record.source} -> {record.dest} ({record.trigger})"
-        text = printable(f"{subject}: {change}")
-        if not self._screen.is_live and remaining != inf and record.machine == "run" and record.dest in WORKING:
-            text += f", {_clock(remaining)} left"
-        elapsed = self._styled(f"{max(0.0, record.at - self._began):7.2f} s", dim=True)
-        self._screen.line(f"{elapsed}  {self._styled(text, _COLOURS.get(record.dest))}")
+        if event := self._event(record):
+            state = self._run.state
+            columns = (
+                self._styled(f"{max(0.0, record.at - self._began):7.2f} s", dim=True),
+                self._styled(f"{state:<16}", _COLOURS.get(state)),
+                self._styled(printable(event), _COLOURS.get(record.dest) if record.step_id else None),
+            )
+            self._screen.post("  ".join(columns))
 
-    def _draw_status(self) -> None:
-        run = self._run
-        if run.waiting:  # The user is typing.
-            return self._screen.erase_status()
-        left = "" if run.remaining == inf or run.state in ("stopping", "closing") else f"{_clock(run.remaining)} left"
-        parts = [run.state, left, count(self._turns, "turn"), ", ".join(dict.fromkeys(self._open.values()))]
-        return self._screen.status(self._styled(printable(" | ".join(filter(None, parts))), "cyan"))
+    def _event(self, record: Record) -> str | None:
+        if record.machine == "phase":
+            return f"phase {record.source} -> {record.dest} ({record.trigger})"
+        if record.machine == "run" and record.run_id == self._run.id:
+            return record.trigger if is_news(record) else None
+        if record.machine == "run":
+            return f"child run {record.run_id} {record.dest}" if record.dest in ENDS else None
+        if record.trigger == "start":
+            left = "" if self._screen.is_live else self._time_left()
+            return f"{record.tool_name} started{left and f', {left}'}"
+        if record.trigger == "replay":
+            return f"{record.tool_name} replayed, not sent again"
+        if record.source == "effect_uncertain":
+            return f"{record.tool_name} {record.effect_status}"
+        return None if record.dest in OPEN_STATUSES else f"{record.tool_name} {record.dest}"
+
+    def _paint(self) -> None:
+        screen = self._screen
+        while not self._over.wait(_REDRAW):
+            screen.catch_up()
+            if screen.is_live and not self._run.waiting:
+                screen.status(self._status())
+            else:  # The user may be typing an answer.
+                screen.erase_status()
+        screen.catch_up()
+        screen.erase_status()
+
+    def _status(self) -> str:
+        steps = ", ".join(dict.fromkeys(self._open.copy().values()))
+        parts = [self._run.state, self._time_left(), count(self._turns, "turn"), steps]
+        return self._styled(printable(" | ".join(filter(None, parts))), "cyan")
+
+    def _time_left(self) -> str:
+        seconds = self._run.remaining
+        if seconds == inf or self._run.state in ("stopping", "closing"):
+            return ""
+        return f"{seconds:.1f} s left" if seconds < 60 else "{}:{:02} left".format(*divmod(ceil(seconds), 60))
 
     def _styled(self, text: str, colour: str | None = None, *, dim: bool | None = None) -> str:
         return typer.style(text, fg=colour, dim=dim) if self._screen.has_colour else text
-
-
-def _clock(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else "{}:{:02}".format(*divmod(ceil(seconds), 60))

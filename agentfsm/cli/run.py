@@ -30,7 +30,7 @@ _AFTER_A_STOP = 1.0
 """Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""
 
 Target = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="The agent, async or sync.")]
-Words = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Its arguments.")]
+Words = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")]
 Deadline = Annotated[Any, typer.Option(parser=values.time_limit, metavar="TIME", help="Such as 30, 5m or none.")]
 MaxTurns = Annotated[Any, typer.Option(parser=values.count_limit, metavar="N", help="The most model calls, or none.")]
 Grace = Annotated[Any, typer.Option(parser=values.time_span, metavar="TIME", help="The longest that a stop takes.")]

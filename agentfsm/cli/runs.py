@@ -13,17 +13,17 @@ from agentfsm.cli import values
 from agentfsm.cli.diagram import definition
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.output import AsJson, ago, count, effect_data, moment, say, say_json, table, write_of
+from agentfsm.cli.progress import is_news
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, command, full_id, opened
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import Record
 from agentfsm.machine.run import ENDS, RunState
 from agentfsm.machine.step import OPEN_STATUSES, EffectStatus
 from agentfsm.store import operations
-from agentfsm.store.protocol import Store, StoredRun
+from agentfsm.store.protocol import Store, StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62
-_ROUTINE = ("start_model", "start_tool", "step_ended", "quiesced", "reconciled")
 
 
 def runs(
@@ -35,8 +35,8 @@ def runs(
     """List runs, the newest first."""
     with opened(place) as store, store.transaction(write=False) as tx:
         found, now = tx.runs(state=state and state.value, limit=min(limit + 1, _ALL)), tx.now
-    if as_json:
-        return say_json([_run_data(run, now) for run in found[:limit]])
+        if as_json:
+            return say_json([_run_data(tx, run) for run in found[:limit]])
     rows = (
         [r.id, _state(r, now), r.stop_reason, r.phase, r.spending.turns, ago(r.created_at, now), r.conversation]
         for r in found[:limit]
@@ -51,15 +51,17 @@ def _state(run: StoredRun, now: float) -> str:
     return f"{run.state} (owner lost)" if operations.has_lapsed(run, now) else run.state
 
 
-def _is_resumable(run: StoredRun, now: float) -> bool:
-    return operations.is_resumable(run) or (operations.has_lapsed(run, now) and not run.final)
+def _is_resumable(tx: Transaction, run: StoredRun) -> bool:
+    if operations.has_lapsed(run, tx.now):
+        return not run.final and tx.cancels([run.id]).get(run.id) is not False
+    return operations.is_resumable(run)
 
 
-def _run_data(run: StoredRun, now: float) -> dict[str, Any]:
+def _run_data(tx: Transaction, run: StoredRun) -> dict[str, Any]:
     return {
         **{name: getattr(run, name) for name in ("id", "state", "stop_reason", "phase", "conversation", "attempt")},
-        "owner_lost": operations.has_lapsed(run, now),
-        "resumable": _is_resumable(run, now),
+        "owner_lost": operations.has_lapsed(run, tx.now),
+        "resumable": _is_resumable(tx, run),
         "turns": run.spending.turns,
         "usage": asdict(run.spending.usage),
         "seconds": run.spending.seconds,
@@ -83,23 +85,23 @@ def show(
         run = tx.run(full_id(tx, id, to_change=False))
         if run is None:
             refuse(f"There is no run {id!r}. To list them: {command(place, 'runs')}")
-        records, now = tx.journal(run.id), tx.now
+        records, data, summary = tx.journal(run.id), _run_data(tx, run), _summary(tx, run)
         effects = [operations.as_reviewed(tx, effect) for effect in tx.effects_of(run.id)]
     if html or output:
         _write_page(run.id, records, effects, phases, output)
     elif as_json:
         effects_data = [effect_data(effect) for effect in effects]
-        say_json({**_run_data(run, now), "effects": effects_data, "records": [asdict(each) for each in records]})
+        say_json({**data, "effects": effects_data, "records": [asdict(each) for each in records]})
     else:
         writes = table(["WRITE", "STATUS", "KEY"], ([write_of(e), e.status, e.idempotency_key] for e in effects))
         if any(effect.status is EffectStatus.UNCERTAIN for effect in effects):
             writes += ["", f"To settle what is uncertain: {command(place, 'review')}"]
-        sections = [_summary(run, now), _history(records, run), writes]
+        sections = [summary, _history(records, run), writes]
         say(*[line for section in sections if section for line in ("", *section)][1:])
 
 
-def _summary(run: StoredRun, now: float) -> list[str]:
-    spent, tokens = run.spending, run.spending.usage.total_tokens
+def _summary(tx: Transaction, run: StoredRun) -> list[str]:
+    now, spent, tokens = tx.now, run.spending, run.spending.usage.total_tokens
     facts = {
         "State": _state(run, now),
         "Stop reason": run.stop_reason,
@@ -109,34 +111,39 @@ def _summary(run: StoredRun, now: float) -> list[str]:
         "Attempts": run.attempt if run.attempt > 1 else None,
         "Used": f"{count(spent.turns, 'turn')}, {count(spent.tool_calls, 'tool call')}, "
         f"{'unknown tokens' if tokens is None else count(tokens, 'token')}, {spent.seconds:.2f} s",
-        "Resumable": "yes" if _is_resumable(run, now) else None,
+        "Resumable": "yes" if _is_resumable(tx, run) else None,
     }
     return [f"Run {run.id}", *(f"  {name:<13}{value}" for name, value in facts.items() if value is not None)]
 
 
 def _history(records: list[Record], run: StoredRun) -> list[str]:
-    """A line for each step, and for each row that is more than a step's start or end."""
+    """A line for each step, for each verdict, and for each stop."""
     steps = defaultdict(list)
     for record in records:
-        steps[record.step_id].append(record)
+        if record.by is None:
+            steps[record.step_id].append(record)
     rows = []
     for record in records:
-        at = f"{max(0.0, record.at - run.created_at):.2f} s"
+        name, kind, took = record.tool_name, None, None
         if record.by is not None:
-            rows.append(
-                [at, record.tool_name, None, f"{record.effect_status} by {record.by}, {moment(record.at)}", None]
-            )
+            result = f"{record.effect_status} by {record.by}, {moment(record.at)}"
         elif record.step_id is not None and steps[record.step_id][0] is record:
-            history = [each for each in steps[record.step_id] if each.by is None]
-            ends = [each for each in history if each.dest not in OPEN_STATUSES]
-            result = " -> ".join("replayed" if each.trigger == "replay" else each.dest for each in ends or history[-1:])
-            rows.append(
-                [at, record.tool_name, record.kind, result, f"{ends[0].at - record.at:.2f} s" if ends else None]
-            )
-        elif record.machine == "phase" or (record.machine == "run" and record.trigger not in _ROUTINE):
+            kind, (result, took) = record.kind, _course(steps[record.step_id])
+        elif record.step_id is None and (is_news(record) or record.trigger == "resume"):
             name = record.machine if record.run_id == run.id else f"child {record.machine}"
-            rows.append([at, name, None, f"{record.dest} ({record.trigger})", None])
+            result = f"{record.dest} ({record.trigger})"
+        else:
+            continue
+        rows.append([f"{max(0.0, record.at - run.created_at):.2f} s", name, kind, result, took])
     return table(["AT", "WHAT", "KIND", "RESULT", "TOOK"], rows)
+
+
+def _course(step: list[Record]) -> tuple[str, str | None]:
+    """What became of a step, and how long it ran."""
+    starts = [record for record in step if record.trigger == "start"]
+    ends = [record for record in step if record.dest not in OPEN_STATUSES]
+    result = " -> ".join("replayed" if record.trigger == "replay" else record.dest for record in ends or step[-1:])
+    return result, f"{ends[0].at - starts[0].at:.2f} s" if starts and ends else None
 
 
 def _write_page(id: str, records: list[Record], effects: list[Effect], phases: str | None, output: Path | None) -> None:
@@ -162,13 +169,15 @@ def cancel(
     with opened(place, create=True) as store:
         with store.transaction(durable=True) as tx:
             id = full_id(tx, id, to_change=True)
-            run, now = operations.request_cancel(tx, id, resumable=resumable), tx.now
+            run = operations.request_cancel(tx, id, resumable=resumable)
         was_live = run is not None and run.owner is not None
         if wait and was_live:
             run = _ended(store, id)
-    if as_json:
-        say_json({"id": id, "state": None} if run is None else _run_data(run, now))
-    elif run is None:
+        if as_json:
+            with store.transaction(write=False) as tx:
+                say_json({"id": id, "state": None} if run is None else _run_data(tx, run))
+            return
+    if run is None:
         say(f"This store has no run {id!r} yet. If one starts with that id, it is cancelled at once.")
     elif run.state not in ENDS:
         say(f"Run {id} has been told to stop.")

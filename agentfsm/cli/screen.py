@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
@@ -18,14 +19,24 @@ class Screen:
         self.is_live = self._stream.isatty() and os.environ.get("TERM") != "dumb"
         self.has_colour = self.is_live and not os.environ.get("NO_COLOR")
         self._lock = threading.RLock()
+        self._posted: deque[str] = deque()
         self._has_status = False
         self._mid_line = False
 
-    def line(self, text: str) -> None:
+    def post(self, line: str) -> None:
+        """Never waits. The line is shown by `catch_up`, or before whatever is printed next."""
+        self._posted.append(line)
+
+    def catch_up(self) -> None:
         with self._lock:
-            self.erase_status()
-            self._send("\n" * self._mid_line + text + "\n")
-            self._mid_line = False
+            if lines := [self._posted.popleft() for _ in range(len(self._posted))]:
+                self.erase_status()
+                self._send("\n" * self._mid_line + "\n".join(lines) + "\n")
+                self._mid_line = False
+
+    def line(self, text: str) -> None:
+        self.post(text)
+        self.catch_up()
 
     def status(self, text: str) -> None:
         with self._lock:
@@ -45,6 +56,7 @@ class Screen:
 
     def pass_on(self, text: str, stream: TextIO) -> int:
         with self._lock:
+            self.catch_up()
             self.erase_status()
             self._mid_line = not text.endswith("\n") if text else self._mid_line
             written = stream.write(text)
