@@ -1,7 +1,23 @@
 """Test a machine's table, and test an agent by stopping it everywhere."""
 
 from agentfsm.testing.checking import CheckFailed, check
+from agentfsm.testing.clock import VirtualClock
+from agentfsm.testing.everywhere import TrialFailed, stop_everywhere
+from agentfsm.testing.fakes import FakeService, Hang, LostReply
 from agentfsm.testing.spec import Spec
 from agentfsm.testing.tables import table_tests
+from agentfsm.testing.trial import Trial
 
-__all__ = ["CheckFailed", "Spec", "check", "table_tests"]
+__all__ = [
+    "CheckFailed",
+    "FakeService",
+    "Hang",
+    "LostReply",
+    "Spec",
+    "Trial",
+    "TrialFailed",
+    "VirtualClock",
+    "check",
+    "stop_everywhere",
+    "table_tests",
+]

@@ -1,0 +1,92 @@
+"""One pass through a user's scenario, with at most one fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from agentfsm.machine.effects import NotApplied
+from agentfsm.machine.records import Outcome
+from agentfsm.runtime.environment import ENVIRONMENT
+from agentfsm.runtime.errors import RunStopped, StepError
+from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
+from agentfsm.runtime.run import Run
+from agentfsm.store.memory import MemoryStore
+from agentfsm.store.protocol import Store
+from agentfsm.testing.clock import VirtualClock
+from agentfsm.testing.fakes import LostReply
+from agentfsm.testing.faults import Fault, Injector, wait_until
+from agentfsm.testing.witness import Witness
+
+
+class Trial:
+    """What a scenario is given. `fault` is `None` in the first trial, which finds the steps."""
+
+    def __init__(self, fault: Fault | None, limits: dict[str, Any], conversation: str | None) -> None:
+        self.fault = fault
+        self.answer: Any = None
+        """What the last `execute` would have returned, or `None` if it would have raised."""
+        self.outcomes: list[Outcome] = []
+        self.store: Store = MemoryStore(keeps_runs=True)
+        self._limits, self._conversation = limits, conversation
+        self._clock, self._witness = VirtualClock(), Witness()
+        self._injector = Injector(fault, self._clock, self._witness)
+
+    async def execute(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outcome:
+        """Runs the agent, resumes it if the fault was a crash, checks the contract, and returns the outcome.
+
+        It raises an error of the agent's only if the fault doesn't explain that error.
+        """
+        return await self._execute(agent, args, kwargs, async_host())
+
+    def execute_sync(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outcome:
+        return drive(self._execute(agent, args, kwargs, sync_host()))
+
+    async def _execute(self, agent: Callable[..., Any], args: Any, kwargs: Any, host: Host) -> Outcome:
+        run = self._make(lambda: Run(conversation=self._conversation, **self._limits))
+        error = await self._attempt(run, agent, args, kwargs, host)
+        if survivor := self._injector.survivor:
+            self.store, self._injector.survivor = survivor, None
+            run = self._make(lambda: Run.resume(run.id, store=survivor, **self._limits))
+            error = await self._attempt(run, agent, args, kwargs, host)
+        outcome = run.outcome
+        assert outcome is not None
+        self.outcomes.append(outcome)
+        self._witness.judge(outcome)
+        if self._witness.breaches:
+            raise AssertionError(" ".join(dict.fromkeys(self._witness.breaches)))
+        if error is not None and not (self._injector.struck and _follows_from_a_fault(error)):
+            raise error
+        return outcome
+
+    def _make(self, make: Callable[[], Run]) -> Run:
+        outer = ENVIRONMENT.get()
+        observers = (*outer.observers, self._witness, self._injector)
+        token = ENVIRONMENT.set(attrs.evolve(outer, clock=self._clock, store=self.store, observers=observers))
+        try:
+            return make()
+        finally:
+            ENVIRONMENT.reset(token)
+
+    async def _attempt(
+        self, run: Run, agent: Callable[..., Any], args: Any, kwargs: Any, host: Host
+    ) -> Exception | None:
+        self.answer = failure = None
+        started = run._start(agent, args, kwargs, host)
+        try:
+            self.answer = await started.outcome()
+        except Exception as error:
+            failure = None if isinstance(error, RunStopped) and error.outcome.run_id == run.id else error
+        # What the fault made the run abandon is about to end, unless the user's code holds on.
+        await wait_until(lambda: not any(work.running for work in started.execution.stragglers), host)
+        return failure
+
+
+def _follows_from_a_fault(error: BaseException) -> bool:
+    related = [error]
+    for each in related:
+        causes = (each.__cause__, each.__context__, *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()))
+        related += [cause for cause in causes if cause is not None and cause not in related]
+    return any(isinstance(each, LostReply | StepError | NotApplied | RunStopped) for each in related)

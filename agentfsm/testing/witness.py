@@ -1,0 +1,75 @@
+"""Sees what the steps' functions really do, and holds the run's own account against that."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from inspect import isawaitable
+from typing import Any
+
+from agentfsm.machine.records import Outcome, Record
+from agentfsm.machine.step import OPEN_STATUSES, EffectStatus, StepKind
+from agentfsm.runtime.execution import Execution
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.pump import is_stream
+from agentfsm.runtime.step import Step
+
+
+class Witness(Observer):
+    def __init__(self) -> None:
+        self.breaches: list[str] = []
+        self._applied: dict[str | None, bool] = {}
+        """By idempotency key, where it is certain."""
+        self._stopped: Execution | None = None
+        self._reason: str | None = None
+
+    def wrap(self, step: Step, function: Callable[..., Any]) -> Callable[..., Any]:
+        def returned(value: Any) -> Any:
+            if not is_stream(value, StepKind.WRITE):
+                self._applied[step.key] = True
+            return value
+
+        async def awaited(value: Awaitable[Any]) -> Any:
+            return returned(await value)
+
+        def send(*args: Any, **kwargs: Any) -> Any:
+            if self._applied.pop(step.key, False):
+                self.breaches.append(f"{step.name} was sent again after it had been applied. Is its lookup right?")
+            value = function(*args, **kwargs)
+            return awaited(value) if isawaitable(value) else returned(value)
+
+        return send if step.spec.kind is StepKind.WRITE else function
+
+    def never_arrived(self, step: Step) -> None:
+        # An idempotent write is sent again by the runtime itself, unseen from here.
+        if step.spec.kind is StepKind.WRITE and not step.spec.key_lifetime:
+            self._applied[step.key] = False
+
+    def stopping(self, root: Execution, reason: str) -> None:
+        self._stopped = root
+        self._reason = reason if root.ending is None else None
+
+    def recorded(self, record: Record, step: Step | None) -> None:
+        if step is None:
+            return
+        if record.trigger == "start" and step.execution.root is self._stopped:
+            self.breaches.append(f"{step.name} started after the stop.")
+        applied = self._applied.get(step.key)
+        if applied is True and record.effect_status is EffectStatus.NOT_APPLIED:
+            self.breaches.append(f"{step.name} was applied, but its lookup or its not_applied= says that it was not.")
+        if applied is False and record.effect_status is EffectStatus.CONFIRMED:
+            self.breaches.append(f"{step.name} was never sent, but its lookup says that it was applied.")
+
+    def judge(self, outcome: Outcome) -> None:
+        self.breaches += self._untruths(outcome)
+        self._stopped = self._reason = None
+
+    def _untruths(self, outcome: Outcome) -> Iterator[str]:
+        for name in outcome.still_running:
+            yield f"{name} did not stop within the grace. Does it block, or swallow a cancel?"
+        if self._reason in ("cancel", "deadline") and outcome.stop_reason != self._reason:
+            yield f"The run was stopped by a {self._reason}, but its stop reason is {outcome.stop_reason}."
+        for step in outcome.steps:
+            if step.status in OPEN_STATUSES:
+                yield f"{step.name} is still {step.status} though the run has ended."
+            if step.effect_status is EffectStatus.UNCERTAIN and outcome.state != "effect_uncertain":
+                yield f"{step.name} is uncertain, but the run ended as {outcome.state}."
