@@ -1,0 +1,127 @@
+"""The workflow of one run: attempts until it ends, a wait for each verdict, and a cancel that lets it settle.
+
+Temporal replays this code. A change to the order of its commands needs `workflow.patched`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+WORKFLOW = "agentfsm.run"
+ATTEMPT, AWAIT_VERDICTS, CANCEL = "agentfsm.attempt", "agentfsm.await_verdicts", "agentfsm.cancel"
+MEMO = "agentfsm.report"
+"""A workflow that ends as cancelled has neither a result nor details, so its report is in this memo."""
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=4)
+"""Just short of the lease, which a retry has to wait out anyway."""
+_NO_LIMIT = timedelta(days=3650)
+_STORE_CALL = timedelta(seconds=30)
+_RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=10))
+_WAIT_FOR_OWNER = 0.5
+
+
+@dataclass(frozen=True)
+class Request:
+    arguments: list[Any]
+    conversation: str | None
+    deadline: float | None
+    """Seconds from the workflow's start, on the Temporal server's clock."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    run_id: str
+    request: Request
+    ends_at: float | None
+    """Unix time."""
+    reviewed: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: dict[str, Any]
+    answer: str | None = None
+    """JSON text, if there is an answer."""
+    error: str | None = None
+    """The traceback of what failed."""
+
+
+@workflow.defn(name=WORKFLOW, sandboxed=False)
+class RunWorkflow:
+    _attempt: workflow.ActivityHandle[Report] | None = None
+
+    @workflow.run
+    async def run(self, request: Request) -> Report:
+        try:
+            report = await self._see_through(request)
+        except (asyncio.CancelledError, ActivityError):
+            if workflow.cancellation_reason() is None:
+                raise
+            report = await self._cancel()
+            if report.outcome["state"] == "cancelled":
+                workflow.upsert_memo({MEMO: report})
+                raise
+        if report.answer is None:
+            state, reason = report.outcome["state"], report.outcome["stop_reason"]
+            message = f"The run gave no answer. It ended in {state}, by {reason}."
+            raise ApplicationError(message, report, type=state, non_retryable=True)
+        return report
+
+    async def _see_through(self, request: Request) -> Report:
+        info = workflow.info()
+        ends_at = None if request.deadline is None else info.workflow_start_time.timestamp() + request.deadline
+        assignment = Assignment(info.workflow_id, request, ends_at)
+        while True:
+            self._attempt = workflow.start_activity(
+                ATTEMPT,
+                assignment,
+                result_type=Report,
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=_RETRY,
+                cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            )
+            report = await asyncio.shield(self._attempt)
+            outcome = report.outcome
+            if not (outcome["uncertain"] and outcome["resumable"]) or outcome["stop_reason"] == "cancel":
+                return report
+            # Its retries are the polling, since they add nothing to the history.
+            keys, asked_at = [effect["idempotency_key"] for effect in outcome["uncertain"]], workflow.time()
+            await workflow.execute_activity(
+                AWAIT_VERDICTS, args=[info.workflow_id, keys], start_to_close_timeout=_STORE_CALL, retry_policy=_RETRY
+            )
+            if ends_at is not None:  # The reviewer's time is not the run's.
+                ends_at += workflow.time() - asked_at
+            assignment = replace(assignment, ends_at=ends_at, reviewed=True)
+
+    async def _cancel(self) -> Report:
+        """The store carries the cancel at once. Temporal's own waits for a heartbeat, but needs no store."""
+        assert self._attempt is not None
+        self._attempt.cancel()
+        settled = await self._cancel_in_store()
+        with suppress(ActivityError, asyncio.CancelledError):
+            report = await self._attempt
+            if report.outcome["stored"] and not report.outcome["resumable"]:
+                return report
+        while settled is None and (settled := await self._cancel_in_store()) is None:
+            await workflow.sleep(_WAIT_FOR_OWNER)
+        return settled
+
+    async def _cancel_in_store(self) -> Report | None:
+        # Local, so that it doesn't queue behind the runs that fill the workers.
+        settled: Report | None = await workflow.execute_local_activity(
+            CANCEL,
+            workflow.info().workflow_id,
+            result_type=Report | None,  # type: ignore[arg-type]
+            start_to_close_timeout=_STORE_CALL,
+            retry_policy=_RETRY,
+        )
+        return settled
