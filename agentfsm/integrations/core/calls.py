@@ -59,12 +59,13 @@ class Call:
 
     @contextmanager
     def _step(self, function: Callable[..., Any], arguments: Mapping[str, Any], tool: Tool) -> Iterator[Any]:
-        own, steps = tool.pop("function", None), self._tool_call.steps
+        own, steps = tool.get("function"), self._tool_call.steps
         with self.serving():
             if self._policy.is_step(self.name, own):
                 yield function
                 return
-            spec, before = self._policy.spec(self.name, function, **tool), len(steps)  # type: ignore[misc]
+            read_only, idempotent, before = tool.get("read_only", False), tool.get("idempotent", False), len(steps)
+            spec = self._policy.spec(self.name, function, read_only=read_only, idempotent=idempotent)
             if own is not None and (spec.subject or callable(spec.approve)):
                 arguments = {**_defaults(own), **arguments}
             try:
@@ -75,9 +76,12 @@ class Call:
                 raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
 
     def result(self) -> Result:
-        """The truth about a call that gave the framework no result. It is final once the run's cleanups begin."""
+        """The truth about a call that gave the framework no result. So that it stays true, the call then starts nothing."""
         with self._tool_call.caller.execution.gate:
-            steps = self._tool_call.steps
+            steps, self._tool_call.left = self._tool_call.steps, True
+            for step in steps:
+                if not step.closed:
+                    step.orphan()
             # A retry that the stop has refused says less than the try before it.
             results = (result_of(step) for step in reversed(steps))
             return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)

@@ -14,14 +14,16 @@ from agentfsm.runtime.spec import Spec, specify
 from agentfsm.runtime.work import Work, current_work
 
 F = TypeVar("F", bound=Callable[..., Any])
+Reads = Iterable[str] | Mapping[str, ReadOptions]
+Writes = Iterable[str] | Mapping[str, WriteOptions]
 _Declared = tuple[StepKind, dict[str, Any]]
 
 
 class Declarations(TypedDict, total=False):
     """Tools are given by name: as a set, or as a dict from each name to the options of `fsm.read` or `fsm.write`."""
 
-    reads: Iterable[str] | Mapping[str, ReadOptions]
-    writes: Iterable[str] | Mapping[str, WriteOptions]
+    reads: Reads
+    writes: Writes
     model: ModelOptions
 
 
@@ -47,6 +49,7 @@ class Policy:
         if both := sorted(reads.keys() & writes.keys()):
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
+        self.declared = self._tools.keys()
 
     def caller(self) -> Work:
         caller = current_work()

@@ -1,0 +1,126 @@
+"""Undecorated tools over the loopback payment service, as a user would have them."""
+
+import asyncio
+import threading
+
+import httpx
+
+import agentfsm as fsm
+from examples.loopback import Call
+
+FIND = Call("find_order", {"order_id": "42"})
+REFUND = Call("refund", {"order_id": "42", "cents": 500})
+READS = {"find_order", "check_stock", "blocked", "stubborn", "broken", "hand_over"}
+
+
+class Shop:
+    """`tools` has each by name. With `sync`, all of them are plain functions."""
+
+    def __init__(self, payments, *, sync=False):
+        self.payments = payments
+        self.entered = threading.Event()
+        self.released = threading.Event()
+        self.notified = []
+        self.tools = {tool.__name__: tool for tool in (*self._plain_tools(), *(() if sync else self._async_tools()))}
+
+    def lookup(self, effect):
+        reply = httpx.get(f"{self.payments.url}/refunds", params={"key": effect.idempotency_key}, verify=False)
+        return {200: fsm.Applied(_refund(reply)), 404: fsm.NotApplied()}.get(reply.status_code)
+
+    def _order(self, order_id):
+        return {"method": "GET", "url": f"{self.payments.url}/orders/{order_id}", "timeout": 30}
+
+    def _refund(self, order_id, cents):
+        headers = {"Idempotency-Key": fsm.current_step().idempotency_key}
+        body = {"order_id": order_id, "cents": cents}
+        return {"method": "POST", "url": f"{self.payments.url}/refunds", "json": body, "headers": headers}
+
+    def _plain_tools(self):
+        def find_order(order_id: str) -> dict:
+            """Finds an order."""
+            return httpx.request(**self._order(order_id), verify=False).json()
+
+        def refund(order_id: str, cents: int) -> dict:
+            """Refunds an order."""
+            return _refund(httpx.request(**self._refund(order_id, cents), timeout=30, verify=False))
+
+        def check_stock() -> str:
+            """Answers at once."""
+            return "7 in stock"
+
+        def notify() -> str:
+            """Tells the customer."""
+            self.notified.append(True)
+            return "sent"
+
+        def blocked() -> str:
+            """Blocks its thread."""
+            self.entered.set()
+            self.released.wait(30)
+            return "late"
+
+        def stubborn() -> str:
+            """Won't stop."""
+            return blocked()
+
+        def broken() -> str:
+            """Raises once a refund is under way."""
+            self.payments.held.wait()
+            self.entered.set()
+            raise ValueError("out of order")
+
+        def hand_over() -> str:
+            """Stops the run gracefully once a refund is under way."""
+            self.payments.held.wait()
+            fsm.current_run().stop("handed over")
+            self.payments.release()
+            return "a person has it"
+
+        return find_order, refund, check_stock, notify, blocked, stubborn, broken, hand_over
+
+    def _async_tools(self):
+        async def send(request):
+            async with httpx.AsyncClient(verify=False, timeout=30) as client:
+                return await client.request(**request)
+
+        async def find_order(order_id: str) -> dict:
+            """Finds an order."""
+            return (await send(self._order(order_id))).json()
+
+        async def refund(order_id: str, cents: int) -> dict:
+            """Refunds an order."""
+            return _refund(await send(self._refund(order_id, cents)))
+
+        async def stubborn() -> str:
+            """Swallows its cancel."""
+            self.entered.set()
+            try:
+                await asyncio.sleep(30)
+            except asyncio.CancelledError:
+                await until(self.released.is_set)
+            return "late"
+
+        async def broken() -> str:
+            """Raises once a refund is under way."""
+            await self.payments.held.reached()
+            self.entered.set()
+            raise ValueError("out of order")
+
+        async def hand_over() -> str:
+            """Stops the run gracefully once a refund is under way."""
+            await self.payments.held.reached()
+            fsm.current_run().stop("handed over")
+            self.payments.release()
+            return "a person has it"
+
+        return find_order, refund, stubborn, broken, hand_over
+
+
+def _refund(reply):
+    return {name: value for name, value in reply.json().items() if name != "key"}
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
