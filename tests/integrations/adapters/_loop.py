@@ -4,7 +4,7 @@ import agentfsm as fsm
 
 
 class Loop:
-    def __init__(self, model, tools, *, stream, **declarations):
+    def __init__(self, model, tools, /, *, stream, **declarations):
         options = declarations.pop("model", {})
         self.client = self.connect(model)
         self.tools = self.Tools(tools, **declarations)

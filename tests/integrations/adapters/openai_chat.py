@@ -16,6 +16,8 @@ class Agent(Loop):
     async def reply(self):
         if self.stream:
             async with self.ask(model="m", messages=self.messages, stream_options={"include_usage": True}) as stream:
+                async for _ in stream:
+                    pass
                 reply = await stream.get_final_completion()
         else:
             reply = await self.ask(model="m", messages=self.messages)

@@ -8,6 +8,8 @@ class Agent(openai_chat.Agent):
     async def reply(self):
         if self.stream:
             async with self.ask(model="m", input=self.messages) as stream:
+                async for _ in stream:
+                    pass
                 reply = await stream.get_final_response()
         else:
             reply = await self.ask(model="m", input=self.messages)
