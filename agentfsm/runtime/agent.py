@@ -19,7 +19,8 @@ from agentfsm.runtime.work import Work
 
 class Agent(Work):
     concluded = False
-    returned = False
+    finished = False
+    """It has returned, and no stop has cut its work short."""
 
     def __init__(self, execution: Execution, call: partial[Any], host: Host) -> None:
         super().__init__(execution, execution.caller, function_name(call))
@@ -73,8 +74,8 @@ class Agent(Work):
     def conclude(self) -> None:
         execution, error = self.execution, self.error
         self.concluded = True
-        self.returned = error is None and not self.abandoned
-        if self.returned:
+        if error is None and not self.abandoned:
+            self.finished = not self.refused and not self.interrupted
             execution.notice_deadline()
             execution.stop_hard("finish")
         elif error is None or execution.ending or (self.refused and execution.machine.stop_reason is not None):
@@ -98,12 +99,11 @@ class Agent(Work):
             self._credit(seen=False)
             raise
         state, parent = execution.machine.state, execution.parent
-        finished = self.returned and not self.refused and not self.interrupted
         if parent is not None and self.parent is not None:
-            if parent.ending or (execution.inherited_stop and not finished):
+            if parent.ending or (execution.inherited_stop and not self.finished):
                 self._credit(seen=False)
                 await refuse(self.parent, host)
-            self._credit(seen=finished or state == "completed")
+            self._credit(seen=self.finished or state == "completed")
             if parent.drain is not None:
                 parent.drain.received(self)
             if execution.inherited_stop:

@@ -64,10 +64,10 @@ class Ending:
         if execution.machine.state == "closing":
             return
         self._telling = True
+        for child in execution.children:  # First, or one inside a step would only learn that its caller has left.
+            child.inherit_stop()
         for step in list(execution.open):
             step.halt()
-        for child in execution.children:
-            child.inherit_stop()
         self._telling = False
         if execution.writes:
             self._at(self._time(_INTERRUPT_WRITES), self._interrupt_writes)

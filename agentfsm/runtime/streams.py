@@ -62,6 +62,13 @@ class _Consumer:
         return await value if host.is_loop and isawaitable(value) else value, None
 
 
+def _advance(target: Any, iterator: list[Any], begin: Callable[[Any], Any], advance: Callable[[Any], Any]) -> Any:
+    """No method: the pump keeps its last request, which must not keep the stand-in from being dropped."""
+    if not iterator:
+        iterator.append(begin(target))
+    return advance(iterator[0])
+
+
 def stand_in(step: Step, pump: Pump) -> Any:
     return Stream(_Consumer(step, pump), pump.source)
 
@@ -124,22 +131,17 @@ class Stream:
         host = async_host(self._consumer.step.host)
         return self._taken(move, await self._consumer.request(self._request(move, call, unwinding), host))
 
-    def _advance(self, begin: Callable[[Any], Any], advance: Callable[[Any], Any]) -> Any:
-        if not self._iterator:
-            self._iterator.append(begin(self._target))
-        return advance(self._iterator[0])
-
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> Any:
-        return self._sync(Move.NEXT, partial(self._advance, iter, next))
+        return self._sync(Move.NEXT, partial(_advance, self._target, self._iterator, iter, next))
 
     def __aiter__(self) -> Stream:
         return self
 
     def __anext__(self) -> Any:
-        return self._async(Move.NEXT, partial(self._advance, aiter, anext))
+        return self._async(Move.NEXT, partial(_advance, self._target, self._iterator, aiter, anext))
 
     def __enter__(self) -> Any:
         return self._sync(Move.ENTER, self._target.__enter__)
