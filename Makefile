@@ -17,7 +17,7 @@ test-scale: .venv/.dev
 	$(BIN)/pytest -m scale $(ARGS)
 
 bench: .venv/.dev
-	@sh .ci/need postgres
+	@sh .ci/need postgres temporal
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
