@@ -98,7 +98,8 @@ class Agent(Work):
                 await host.outlast(execution.ended)
             self._credit(seen=False)
             raise
-        state, parent = execution.machine.state, execution.parent
+        with execution.gate:  # So that its observers have been told.
+            state, parent = execution.machine.state, execution.parent
         if parent is not None and self.parent is not None:
             if parent.ending or (execution.inherited_stop and not self.finished):
                 self._credit(seen=False)
@@ -109,7 +110,7 @@ class Agent(Work):
             if execution.inherited_stop:
                 return self.result
         if state == "completed":
-            return self._answer()
+            return self.answer()
         if state == "over_budget" and execution.budget is not None and execution.budget.on_limit == "stop":
             outputs = (s.result for s in reversed(execution.steps) if s.spec.kind is StepKind.MODEL and s.error is None)
             return next((output for output in outputs if output is not None), None)
@@ -124,7 +125,7 @@ class Agent(Work):
             with self.execution.gate:
                 self.execution.credit(self, seen=seen)
 
-    def _answer(self) -> Any:
+    def answer(self) -> Any:
         execution = self.execution
         if execution.stop_value is not NO_VALUE:
             return execution.stop_value

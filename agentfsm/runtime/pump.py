@@ -17,7 +17,7 @@ from agentfsm.runtime.errors import Refused
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.journal import tell
-from agentfsm.runtime.replies import chunk_text, chunk_usage, snapshot_usage, updated
+from agentfsm.runtime.replies import chunk_text, chunk_usage, reply_usage, snapshot_usage, updated
 
 if TYPE_CHECKING:
     from agentfsm.runtime.step import Step
@@ -140,6 +140,8 @@ class Pump:
                 self.entered, self.inside = True, value
             elif move is Move.EXIT:
                 self._judge_exit(request)
+            elif move is Move.OTHER and step.spec.kind is StepKind.MODEL:  # Such as `get_final_completion`.
+                self._count(reply_usage(value))
         with step.execution.gate:
             if step.interrupted and not over:
                 raise Refused
