@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
-from agentfsm.machine.records import Record, Usage
+from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
 from agentfsm.machine.step import OPEN_STATUSES, StepKind
 from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.run import Run
@@ -32,7 +33,7 @@ class Telemetry(Observer):
         meter = metrics.get_meter("agentfsm", meter_provider=meter_provider)
         self._ended = meter.create_counter("agentfsm.runs.ended", "{run}", "Attempts at runs, by how they ended.")
         self._uncertain = meter.create_counter(
-            "agentfsm.effects.uncertain", "{effect}", "Writes that a run has left for a reviewer."
+            "agentfsm.effects.uncertain", "{effect}", "Writes that an attempt has left for a reviewer."
         )
         self._reconciled = meter.create_counter(
             "agentfsm.effects.reconciled", "{effect}", "Writes that gave no answer, and that their run then settled."
@@ -43,14 +44,13 @@ class Telemetry(Observer):
 
     def recorded(self, record: Record, step: Step | None) -> None:
         if step is not None and record.source == "effect_uncertain":
-            self._reconciled.add(
-                1, {"gen_ai.tool.name": step.name, "agentfsm.effect_status": str(record.effect_status)}
-            )
+            verdict = {"gen_ai.tool.name": step.name, "agentfsm.effect_status": str(record.effect_status)}
+            self._reconciled.add(1, verdict)
 
     def run_ended(self, run: Run) -> None:
-        outcome = run._execution.outcome()
-        ending = {"agentfsm.state": str(outcome.state), "agentfsm.stop_reason": outcome.stop_reason}
-        self._ended.add(1, {"gen_ai.agent.name": _agent_name(run), **ending})
+        outcome = run.outcome
+        assert outcome is not None
+        self._ended.add(1, {"gen_ai.agent.name": _agent_name(run), **_ending(outcome)})
         if run._execution.parent is None:  # A child's are in its root's outcome too.
             for effect in outcome.uncertain:
                 self._uncertain.add(1, {"gen_ai.tool.name": effect.tool_name})
@@ -62,23 +62,99 @@ class _Trace(Observer):
     def __init__(self, tracer: Tracer, run: Run) -> None:
         self._tracer = tracer
         self._run = run
-        self._steps: dict[Any, Span] = {}
+        self._spans: dict[Step, Span] = {}
+        self._closing: dict[Step, int] = {}
+        """When each took its last row. A step closes, and counts its usage, only after that."""
         name = _agent_name(run)
-        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
-        attributes |= _known({"gen_ai.conversation.id": run.conversation, "agentfsm.run.id": run.id})
-        self._span = tracer.start_span(f"invoke_agent {name}", attributes=attributes)
-        context.attach(trace.set_span_in_context(self._span))
+        attributes = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": name,
+            "gen_ai.conversation.id": run.conversation,
+            "agentfsm.run_id": run.id,
+        }
+        self._span = tracer.start_span(f"invoke_agent {name}", attributes=_known(attributes))
+        self._context = trace.set_span_in_context(self._span)
+        context.attach(self._context)
 
     def recorded(self, record: Record, step: Step | None) -> None:
-        if record.run_id != self._run.id or self._run._execution.ended.done:  # A child's row, or a late result.
+        if record.run_id != self._run.id or self._run.outcome is not None:  # A child's row, or a late result.
             return
-        span = self._span if step is None else self._steps.get(step) or self._open(step, record)
+        self._end_steps([each for each in self._closing if each.closed])
         row = {"agentfsm.machine": record.machine, "agentfsm.source": record.source, "agentfsm.dest": record.dest}
+        if step is None:
+            self._span.add_event(record.trigger, row)
+            return
+        if step.closed:
+            return
+        # Any other row may be taken by a stranger, such as the thread that cancels.
+        starts = record.trigger == "start"
+        span = self._spans.get(step) or self._start_step(step, None if starts else self._context)
         span.add_event(record.trigger, row)
-        if record.trigger == "start" and step is not None:
+        if starts:
             context.attach(trace.set_span_in_context(span))
-        elif step is not None and record.dest not in OPEN_STATUSES and record.dest != "effect_uncertain":
-            self._steps[step] = span
+        elif record.dest not in OPEN_STATUSES:
+            self._closing[step] = time.time_ns()
 
-    def _open(self, step: Step, record: Record) -> Span:
-        raise NotImplementedError
+    def _start_step(self, step: Step, parent: context.Context | None) -> Span:
+        attributes: dict[str, Any] = {"agentfsm.step_id": step.id, "agentfsm.kind": str(step.spec.kind)}
+        if step.spec.kind is StepKind.MODEL:
+            model = step.call.keywords.get("model")
+            model = model if isinstance(model, str) else None
+            name, kind = f"chat {model or step.name}", SpanKind.CLIENT
+            attributes |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
+        else:
+            name, kind = f"execute_tool {step.name}", SpanKind.INTERNAL
+            attributes |= {
+                "gen_ai.operation.name": "execute_tool",
+                "gen_ai.tool.name": step.name,
+                "gen_ai.tool.call.id": step.tool_call and step.tool_call.id,
+            }
+        span = self._spans[step] = self._tracer.start_span(name, parent, kind, _known(attributes))
+        return span
+
+    def _end_steps(self, steps: list[Step]) -> None:
+        for step in steps:
+            record, last_row_at = step.record(), self._closing.pop(step, None)
+            # An uncertain write stays open after its last row, for as long as it is looked up.
+            ended_at = None if record.status == "effect_uncertain" else last_row_at
+            _end(self._spans.pop(step), record.status, record.error, _results(record), ended_at)
+
+    def run_ended(self, run: Run) -> None:
+        if run is self._run and (outcome := run.outcome) is not None:
+            self._end_steps(list(self._spans))
+            attributes = {**_ending(outcome), "agentfsm.turns": outcome.turns, **_tokens(outcome.usage)}
+            _end(self._span, outcome.state, outcome.error, attributes)
+
+
+def _end(span: Span, state: str, error: BaseException | None, facts: dict[str, Any], at: int | None = None) -> None:
+    span.set_attributes(_known(facts))
+    if state in _ERRORS:
+        span.set_status(StatusCode.ERROR)
+        span.set_attribute("error.type", type(error).__qualname__ if error and state == "failed" else str(state))
+    span.end(at)
+
+
+def _results(step: StepRecord) -> dict[str, Any]:
+    facts = {"agentfsm.state": str(step.status), **_tokens(step.usage or Usage())}
+    if step.kind is StepKind.WRITE:
+        facts["agentfsm.effect_status"] = str(step.effect_status)
+        facts["agentfsm.idempotency_key"] = step.idempotency_key
+        facts["agentfsm.replayed"] = step.replayed
+    return facts
+
+
+def _ending(outcome: Outcome) -> dict[str, str]:
+    return {"agentfsm.state": str(outcome.state), "agentfsm.stop_reason": outcome.stop_reason}
+
+
+def _tokens(usage: Usage) -> dict[str, Any]:
+    return {"gen_ai.usage.input_tokens": usage.input_tokens, "gen_ai.usage.output_tokens": usage.output_tokens}
+
+
+def _agent_name(run: Run) -> str:
+    assert run._execution.agent is not None
+    return run._execution.agent.name
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
