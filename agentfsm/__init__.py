@@ -30,6 +30,8 @@ from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.limits import Budget
 from agentfsm.runtime.review import cancel, resolve, uncertain
 from agentfsm.runtime.run import Question, Run
+from agentfsm.runtime.subprocesses import run_process, run_process_sync
+from agentfsm.runtime.supervisor import ConversationBusy, Supervisor, SupervisorClosed
 from agentfsm.store import open_store
 from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
 from agentfsm.store.protocol import Store, StoreError
@@ -42,6 +44,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "CannotResolve",
+    "ConversationBusy",
     "Definition",
     "Effect",
     "EffectStatus",
@@ -72,6 +75,8 @@ __all__ = [
     "StepTimedOut",
     "Store",
     "StoreError",
+    "Supervisor",
+    "SupervisorClosed",
     "ToolNotAllowed",
     "TransitionRefused",
     "UncountedUsage",
@@ -84,6 +89,8 @@ __all__ = [
     "open_store",
     "read",
     "resolve",
+    "run_process",
+    "run_process_sync",
     "uncertain",
     "write",
 ]
