@@ -14,6 +14,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agentfsm.integrations.temporal import reports
+from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import (
     ATTEMPT,
     AWAIT_VERDICTS,
@@ -26,15 +27,15 @@ from agentfsm.machine.effects import UNRESOLVED
 from agentfsm.machine.records import Outcome
 from agentfsm.runtime.run import Limits, Run
 from agentfsm.store import operations
-from agentfsm.store.operations import OwnerAlive, RunExists
+from agentfsm.store.operations import NotResumable, RunExists
 from agentfsm.store.protocol import Store, StoredRun, StoreUnavailable, Transaction
 
 T = TypeVar("T")
 
 HEARTBEAT = HEARTBEAT_TIMEOUT / 4
-_WAIT_FOR_LEASE = 0.2
-_INTERRUPTIONS = ("owner_lost", "cancel")
-"""The stop reasons of an attempt that died or was handed over."""
+REFUSALS: dict[str, type[Exception]] = {"TypeError": TypeError, "RunExists": RunExists}
+"""Why a worker may refuse to begin a run. No retry would mend them."""
+_PAUSE = 0.2
 
 
 def _again(why: str) -> ApplicationError:
@@ -42,9 +43,13 @@ def _again(why: str) -> ApplicationError:
     return ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
 
 
+def _refusal(error: Exception) -> ApplicationError:
+    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+
+
 class Activities:
-    def __init__(self, bind: Callable[[list[Any]], Callable[[], Any]], store: Store, limits: Limits) -> None:
-        self._bind = bind
+    def __init__(self, agent: TypedAgent, store: Store, limits: Limits) -> None:
+        self._agent = agent
         self._store = store
         self._limits = limits
 
@@ -67,35 +72,44 @@ class Activities:
         info, clock = activity.info(), asyncio.get_running_loop().time
         began, first = clock(), info.attempt == 1 and not assignment.reviewed
         try:
-            call = self._bind(assignment.request.arguments)
+            call = self._agent.bind(assignment.request.arguments)
         except TypeError as error:
-            raise ApplicationError(str(error), type="TypeError", non_retryable=True) from error
-        found = None if first else await self._unowned(assignment.run_id)
-        if isinstance(found, Report):
-            return found
-        # Both instants are on the server's clock, so a worker's may be wrong.
-        ends_at, now = assignment.ends_at, info.started_time.timestamp() + clock() - began
-        limits: Limits = {**self._limits, "deadline": None if ends_at is None else max(0.0, ends_at - now)}
-        if found is None:
-            run = Run(id=assignment.run_id, store=self._store, conversation=assignment.request.conversation, **limits)
-        else:
-            run = await asyncio.to_thread(partial(Run.resume, found.id, store=self._store, **limits))
-        return await _execute(run, call, first=first)
+            raise _refusal(error) from error
+        found = None if first else await self._unowned(assignment.run_id, _was_cut_short)
+        while not isinstance(found, Report):
+            # Both instants are on the server's clock, so a worker's may be wrong.
+            ends_at, now = assignment.ends_at, info.started_time.timestamp() + clock() - began
+            limits: Limits = {**self._limits, "deadline": None if ends_at is None else max(0.0, ends_at - now)}
+            if found is None:
+                conversation = assignment.request.conversation
+                run = Run(id=assignment.run_id, store=self._store, conversation=conversation, **limits)
+            else:
+                run = await asyncio.to_thread(partial(Run.resume, found.id, store=self._store, **limits))
+            outcome, report = await _execute(run, call)
+            if first and isinstance(outcome.error, RunExists) and not outcome.stored:
+                raise _refusal(outcome.error)
+            if not _worker_failed(outcome):
+                return report
+            # Not left to a retry, which couldn't tell from the store that the failure was not the agent's.
+            await asyncio.sleep(_PAUSE)
+            found, first = await self._unowned(run.id, lambda tx, run: True), False
+        return found
 
-    async def _unowned(self, run_id: str) -> Report | StoredRun | None:
+    async def _unowned(
+        self, run_id: str, goes_on: Callable[[Transaction, StoredRun], bool]
+    ) -> Report | StoredRun | None:
         """Waits until the last owner has ended or lapsed. A report says that there is nothing left to attempt."""
 
         def look(tx: Transaction) -> Report | StoredRun | None:
             run = tx.run(run_id)
             if run is not None and operations.has_lapsed(run, tx.now):
                 run = operations.reap(tx, run)
-            if run is None or run.owner is not None:
+            if run is None or run.owner is not None or (operations.is_resumable(run) and goes_on(tx, run)):
                 return run
-            needs_review = run.stop_reason not in _INTERRUPTIONS and operations.uncertain_of(tx, run_id)
-            return reports.from_store(tx, run) if needs_review or not operations.is_resumable(run) else run
+            return reports.from_store(tx, run)
 
         while isinstance(found := await self._transact(look), StoredRun) and found.owner is not None:
-            await asyncio.sleep(_WAIT_FOR_LEASE)
+            await asyncio.sleep(_PAUSE)
         return found
 
     @activity.defn(name=AWAIT_VERDICTS)
@@ -127,7 +141,16 @@ async def _beat() -> None:
         await asyncio.sleep(HEARTBEAT.total_seconds())
 
 
-async def _execute(run: Run, call: Callable[[], Any], *, first: bool) -> Report:
+def _was_cut_short(tx: Transaction, run: StoredRun) -> bool:
+    """Its worker died or handed it over, or it has got its verdicts.
+
+    Any other ending stands, even for a retry that a frozen worker begins long after the workflow has ended.
+    """
+    reviewed = run.state == "effect_uncertain" and not operations.uncertain_of(tx, run.id)
+    return reviewed or run.stop_reason in ("owner_lost", "cancel")
+
+
+async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:
     def keep_answer(tx: Transaction) -> None:
         """If this worker dies before it has reported, the retry can't call the agent again for it."""
         if run.state == "completed":
@@ -135,26 +158,23 @@ async def _execute(run: Run, call: Callable[[], Any], *, first: bool) -> Report:
             tx.put_checkpoint(run.id, json.dumps(reports.answer_fields(run._execution.agent.answer())))
 
     run._execution.keep().with_ending = keep_answer
-    answer, cancel = {}, None
+    answer = {}
     try:
         with suppress(Exception):  # The outcome has it.
             answer = reports.answer_fields(await run.execute(call))
-    except asyncio.CancelledError as error:  # The run has been cancelled, resumably, and has ended.
-        cancel = error
-    outcome, why = run.outcome, activity.cancellation_details()
-    assert outcome is not None
-    if cancel is not None and (outcome.state == "completed" or not (why and why.cancel_requested)):
-        raise _again("The worker has handed the run over.")
-    if isinstance(outcome.error, RunExists) and first:
-        raise ApplicationError(str(outcome.error), type="RunExists", non_retryable=True)
-    if _was_interrupted(outcome):
-        raise _again("The attempt has lost its lease or its store.")
-    return replace(reports.stopped(outcome), **answer)
+    except asyncio.CancelledError:  # The run has been cancelled, resumably, and has ended.
+        why = activity.cancellation_details()
+        if run.state == "completed" or not (why and why.cancel_requested):
+            raise _again("The worker has handed the run over.") from None
+    assert run.outcome is not None
+    return run.outcome, replace(reports.stopped(run.outcome), **answer)
 
 
-def _was_interrupted(outcome: Outcome) -> bool:
-    """Whether it is the worker that failed, and not the agent."""
-    if outcome.stop_reason == "fail" and isinstance(outcome.error, StoreUnavailable | OwnerAlive | RunExists):
-        return True
+def _worker_failed(outcome: Outcome) -> bool:
+    """Whether it has lost the store or the lease, or a race for the run."""
+    if outcome.stop_reason == "fail":
+        turned_away = isinstance(outcome.error, NotResumable | RunExists) and not outcome.stored
+        if turned_away or isinstance(outcome.error, StoreUnavailable):
+            return True
     unreviewable = bool(outcome.uncertain) and not outcome.stored and outcome.stop_reason != "cancel"
     return unreviewable or outcome.stop_reason == "owner_lost"

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-import json
 import os
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from functools import partial
 from math import inf
 from typing import Any, Generic, TypeVar, Unpack, overload
 
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDReusePolicy
-from temporalio.exceptions import ApplicationError, CancelledError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, WorkflowAlreadyStartedError
 from temporalio.worker import Worker
 
-from agentfsm.integrations.temporal.activities import HEARTBEAT, Activities
+from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
+from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import MEMO, WORKFLOW, Report, Request, RunWorkflow
-from agentfsm.machine.codec import dumps, from_data
+from agentfsm.machine.codec import from_data
 from agentfsm.machine.records import Outcome
 from agentfsm.runtime.errors import STOPPED_IN, RunStopped
 from agentfsm.runtime.review import checked_store
 from agentfsm.runtime.run import Limits, Run
-from agentfsm.runtime.spec import function_name, text, type_hints
+from agentfsm.runtime.spec import text
 from agentfsm.store.operations import RunExists
 from agentfsm.store.protocol import Store
 
@@ -48,8 +46,7 @@ class TemporalAgent(Generic[T]):
     def __init__(self, agent: Callable[..., T], *, task_queue: str, **limits: Unpack[Limits]) -> None: ...
     def __init__(self, agent: Callable[..., Any], *, task_queue: str, **limits: Unpack[Limits]) -> None:
         self.task_queue = text("task_queue", task_queue)
-        self._agent = agent
-        self._signature = inspect.signature(agent)
+        self._agent = TypedAgent(agent)
         self._limits = limits
         self._deadline = Run(**limits).remaining  # Bad limits are refused here, and not in each retry.
 
@@ -57,7 +54,7 @@ class TemporalAgent(Generic[T]):
         """A worker for the task queue, with any of `Worker`'s options. All of them must share one store."""
         if not checked_store(store).keeps_runs:
             raise ValueError("A retry resumes its run from the store. Give the worker fsm.open_store(...).")
-        ours = Activities(self._bind, store, self._limits)
+        ours = Activities(self._agent, store, self._limits)
         return Worker(
             client,
             task_queue=self.task_queue,
@@ -72,11 +69,10 @@ class TemporalAgent(Generic[T]):
         """The run's id is also its workflow's. Raises `RunExists` if it has been used."""
         id = os.urandom(8).hex() if id is None else text("id", id)
         request = Request(
-            json.loads(dumps(args)),
+            self._agent.encode(args),
             None if conversation is None else text("conversation", conversation),
             None if self._deadline == inf else self._deadline,
         )
-        self._bind(request.arguments)
         once = WorkflowIDReusePolicy.REJECT_DUPLICATE
         try:
             await client.start_workflow(WORKFLOW, request, id=id, task_queue=self.task_queue, id_reuse_policy=once)
@@ -86,31 +82,16 @@ class TemporalAgent(Generic[T]):
 
     def attach(self, client: Client, id: str) -> RemoteRun[T]:
         """A run that was started anywhere."""
-        return RemoteRun(client.get_workflow_handle(id, result_type=Report), type_hints(self._agent).get("return", Any))
-
-    def _bind(self, arguments: list[Any]) -> Callable[[], Any]:
-        hints, name = type_hints(self._agent), function_name(self._agent)
-        try:
-            bound = self._signature.bind(*arguments)
-        except TypeError as error:
-            raise TypeError(f"The arguments don't fit {name}: {error}.") from None
-        for key, data in bound.arguments.items():
-            declared = hints.get(key, Any)
-            try:
-                many = self._signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
-                bound.arguments[key] = [from_data(d, declared) for d in data] if many else from_data(data, declared)
-            except Exception as error:
-                raise TypeError(f"The argument {key} of {name} can't be read from JSON as {declared}.") from error
-        return partial(self._agent, *bound.args)
+        return RemoteRun(client.get_workflow_handle(id, result_type=Report), self._agent)
 
 
 class RemoteRun(Generic[T]):
     """A run on Temporal. It goes on whether or not anybody waits for it."""
 
-    def __init__(self, handle: WorkflowHandle[Any, Report], answer_type: Any) -> None:
+    def __init__(self, handle: WorkflowHandle[Any, Report], agent: TypedAgent) -> None:
         self.id = handle.id
         self.handle = handle
-        self._answer_type = answer_type
+        self._agent = agent
 
     async def cancel(self) -> None:
         """Asks for a hard stop, for good. `wait` returns once the run has settled."""
@@ -128,7 +109,7 @@ class RemoteRun(Generic[T]):
             outcome = from_data(report.outcome, Outcome)
             cause = None if report.error is None else ApplicationError(report.error)
             raise STOPPED_IN.get(outcome.state, RunStopped)(outcome) from cause
-        answer: T = from_data(json.loads(report.answer), self._answer_type)
+        answer: T = self._agent.answer(report.answer)
         return answer
 
     async def _report(self) -> Report:
@@ -140,4 +121,7 @@ class RemoteRun(Generic[T]):
             if isinstance(error.cause, CancelledError):
                 report: Report = await (await self.handle.describe()).memo_value(MEMO, type_hint=Report)
                 return report
+            refusal = error.cause.cause if isinstance(error.cause, ActivityError) else None
+            if isinstance(refusal, ApplicationError) and refusal.type in REFUSALS:
+                raise REFUSALS[refusal.type](refusal.message) from error
             raise

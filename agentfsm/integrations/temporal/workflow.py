@@ -24,7 +24,7 @@ HEARTBEAT_TIMEOUT = timedelta(seconds=4)
 """Just short of the lease, which a retry has to wait out anyway."""
 _NO_LIMIT = timedelta(days=3650)
 _STORE_CALL = timedelta(seconds=30)
-_RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=10))
+_RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=3))
 _WAIT_FOR_OWNER = 0.5
 
 
