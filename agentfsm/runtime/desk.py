@@ -6,12 +6,13 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from agentfsm.runtime.journal import log
 from agentfsm.runtime.threads import in_thread
 from agentfsm.store.operations import LEASE
 from agentfsm.store.protocol import Store, StoreError
@@ -23,6 +24,7 @@ PATIENCE = 10.0
 """Seconds for which a store that is unavailable is tried again."""
 _RENEW_EVERY = LEASE / 5
 _AFTER_FAILURE = 0.1
+_LONGEST_WAIT = 0.06
 
 _desks: WeakValueDictionary[int, Desk] = WeakValueDictionary()
 os.register_at_fork(after_in_child=_desks.clear)
@@ -37,6 +39,8 @@ class Desk:
         self._keepers: dict[str, Keeper] = {}
         self._watching = False
         self._renewing = False
+        self._look = False
+        """Whether the cancels must be read, though the store may have no news."""
 
     @staticmethod
     def of(store: Store) -> Desk:
@@ -56,11 +60,13 @@ class Desk:
                     self._busy -= 1
                     return
                 commit = self._queue.popleft()
-            commit()
+            with _contained():
+                commit()
 
     def watch(self, keeper: Keeper) -> None:
         with self._lock:
             self._keepers[keeper.token] = keeper
+            self._look = True  # The news of its cancel may have come just before it.
             if not self._watching:
                 self._watching = True
                 in_thread(self._watch)
@@ -71,21 +77,22 @@ class Desk:
 
     def _watch(self) -> None:
         renew_at = time.monotonic() + _RENEW_EVERY
-        news = False
         while True:
             with self._lock:
                 if not self._keepers:
                     self._watching = False
                     return
-            if time.monotonic() >= renew_at:
-                renew_at, news = time.monotonic() + _RENEW_EVERY, True
-                self._start_renewal()
-            try:
-                if news or (news := self._store.await_cancels(min(0.25, max(0.0, renew_at - time.monotonic())))):
-                    self._pass_on_cancels()
-                news = False
-            except StoreError:
-                time.sleep(_AFTER_FAILURE)
+            with _contained():
+                if time.monotonic() >= renew_at:
+                    renew_at, self._look = time.monotonic() + _RENEW_EVERY, True
+                    self._start_renewal()
+                try:
+                    if self._store.await_cancels(_LONGEST_WAIT) or self._look:
+                        self._look = False
+                        self._pass_on_cancels()
+                except StoreError:
+                    self._look = True
+                    time.sleep(_AFTER_FAILURE)
 
     def _start_renewal(self) -> None:
         """On a thread of its own: a renewal may wait for a lock, and a cancel must not wait with it."""
@@ -126,3 +133,13 @@ class Desk:
             cancels = tx.cancels(keepers)
         for run_id, resumable in cancels.items():
             keepers[run_id].root.gate.post(partial(keepers[run_id].cancelled, resumable))
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Every run of the process depends on these threads, so one run's failure must not end them."""
+    try:
+        yield
+    except Exception as error:
+        log.error("Work for a store failed with %s.", type(error).__name__)
+        time.sleep(_AFTER_FAILURE)

@@ -7,9 +7,9 @@ lanes, and enter the gate only to read.
 from __future__ import annotations
 
 import os
-import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from attrs import evolve
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.run import ENDS
+from agentfsm.machine.step import EffectStatus
 from agentfsm.runtime.desk import PATIENCE, Desk
 from agentfsm.runtime.ledger import Ledger
 from agentfsm.store import operations
@@ -44,23 +45,26 @@ class Keeper:
     """When the attempt began, on the store's clock."""
     resuming = False
     restored: str | None = None
+    with_ending: Action | None = None
+    """Part of the commit that stores the run's end. A host keeps the answer with it."""
     _row: StoredRun | None = None
     _desk: Desk | None = None
     _flush_due = False
     _flushing = False
     _turned_away = False
     _first_lease: float | None = None
+    _seen_at_the_end: Sequence[str] = ()
 
     def __init__(self, root: Execution) -> None:
         self.root = root
         self.token = os.urandom(8).hex()
         self.ledger = Ledger(root)
         self._store = store = root.store
-        self._verdicts: dict[str, Effect] = {}
+        self._verdicts: list[Effect] = []
         self._epoch = time.time() - root.clock.now()
         if store.keeps_runs:
             self._desk = Desk.of(store)
-            self._one_at_a_time = threading.Lock()
+            self._commits: deque[Callable[[], None]] = deque()
             root.journal.keep_from = 0
         else:
             assert isinstance(store, MemoryStore)
@@ -89,7 +93,7 @@ class Keeper:
             then()
 
     def record(self, effect: Effect) -> None:
-        self._verdicts[effect.idempotency_key] = effect
+        self._verdicts.append(effect)
         self.flush_soon()
 
     def flush_soon(self) -> None:
@@ -103,16 +107,19 @@ class Keeper:
         self._flush_due = False
         if self._verdicts or (self._row is not None and self.root.machine.state not in ENDS):
             self._flushing = True
-            self.flush(self._flushed)
+            self.submit(None, self._flushed)
 
-    def _flushed(self) -> None:
+    def _flushed(self, value: None, error: Exception | None) -> None:
         again, self._flush_due, self._flushing = self._flush_due, False, False
         if again:
             self.flush_soon()
 
     def flush(self, then: Callable[[], object] = lambda: None) -> None:
-        """What fails to be stored stays for the next commit."""
-        self.submit(None, lambda value, error: then())
+        """Stores the verdicts now. What fails to be stored stays for the next commit."""
+        confirmed = all(effect.status is EffectStatus.CONFIRMED for effect in self._verdicts)
+        # If the process dies before its journal has caught up, `reap` can tell such a write's records from its entry.
+        alone = confirmed and self.root.journal.on_entry is not None
+        self._in_turn(self._store_verdicts if alone else partial(self._transact, None, False), lambda *_: then())
 
     def checkpoint(self, text: str, then: Then) -> None:
         received = self.ledger.take_received()
@@ -127,11 +134,8 @@ class Keeper:
 
     def close(self, then: Callable[[], None]) -> None:
         """The last commit, of a run that has settled."""
-        received = self.ledger.take_received() if self.root.machine.state == "completed" else []
-
-        def finish(tx: Transaction) -> bool:
-            operations.mark_seen(tx, received, at=tx.now)
-            return True
+        if self.root.machine.state == "completed":
+            self._seen_at_the_end = self.ledger.take_received()
 
         def closed(done: bool | None, error: Exception | None) -> None:
             self.stored = bool(done)
@@ -146,7 +150,7 @@ class Keeper:
         if self._turned_away:
             closed(None, None)
         else:
-            self.submit(finish, closed)
+            self.submit(lambda tx: True, closed)
 
     # What the desk reports
 
@@ -165,36 +169,24 @@ class Keeper:
     # Commits
 
     def submit(self, action: Action | None, then: Then, *, durable: bool = False) -> None:
+        self._in_turn(partial(self._transact, action, durable), then)
+
+    def _in_turn(self, transact: Callable[[], Any], then: Then) -> None:
+        """One at a time and in order: an older checkpoint must not replace one that has marked writes as seen."""
         if self._desk is None or not self._store.lanes:
-            self._commit(action, then, durable, 0.0)
-        else:
-            self._desk.enqueue(partial(self._commit_in_turn, action, then, durable, time.monotonic() + PATIENCE))
+            return then(*_persist(transact, until=0.0))
+        self._commits.append(partial(self._on_a_lane, self._desk, transact, then, time.monotonic() + PATIENCE))
+        if len(self._commits) == 1:
+            self._desk.enqueue(self._commits[0])
+        return None
 
-    def _commit_in_turn(self, action: Action | None, then: Then, durable: bool, give_up_at: float) -> None:
-        with self._one_at_a_time:
-            self._commit(action, then, durable, give_up_at)
-
-    def _commit(self, action: Action | None, then: Then, durable: bool, give_up_at: float) -> None:
-        failure: Exception | None = None
-        value, pause = None, 0.01
-        while True:
-            try:
-                opening = self._desk is not None and self._row is None
-                if opening:
-                    self._take_run()
-                if action is not None or not opening:
-                    value = self._transact(action, durable)
-            except StoreUnavailable as error:
-                if time.monotonic() + pause < give_up_at:
-                    time.sleep(pause)
-                    pause = min(2 * pause, 0.5)
-                    continue
-                failure = error
-            except Exception as error:
-                failure = error
-            break
+    def _on_a_lane(self, desk: Desk, transact: Callable[[], Any], then: Then, give_up_at: float) -> None:
+        result = _persist(transact, until=give_up_at)
         with self.root.gate:
-            then(value, failure)
+            self._commits.popleft()
+            if self._commits:
+                desk.enqueue(self._commits[0])
+            then(*result)
 
     def _take_run(self) -> None:
         root = self.root
@@ -238,14 +230,27 @@ class Keeper:
                 raise NotResumable(f"Run {root.id} is in the phase {row.phase!r}, which these phases don't have.")
             root.phases.state = row.phase
 
+    def _store_verdicts(self) -> None:
+        with self.root.gate:
+            verdicts = self._verdicts.copy()
+        with self._store.transaction() as tx:
+            for effect in verdicts:
+                operations.settle(tx, effect)
+        with self.root.gate:
+            del self._verdicts[: len(verdicts)]
+
     def _transact(self, action: Action | None, durable: bool) -> Any:
-        root, value = self.root, None
+        if self._desk is not None and self._row is None:
+            self._take_run()
+            if action is None:
+                return None
+        root, value, cancel = self.root, None, None
         asked_at = root.clock.now()
         with self._store.transaction(durable=durable) as tx:
             row = None if self._desk is None else tx.run(root.id)
-            # All from one moment: a run that is stored as ended must not leave a write in flight.
+            # All from one moment: a run that is stored as ended must not leave a write in flight, or one unseen.
             with root.gate:
-                verdicts, past = list(self._verdicts.values()), self.ledger.take_past()
+                verdicts, past, seen = self._verdicts.copy(), self.ledger.take_past(), self._seen_at_the_end
                 owned = self._desk is None or (row is not None and self._owns(row))
                 if row is not None and owned:
                     records, row = root.journal.since(row.journalled, root), self._up_to_date(row, tx.now)
@@ -254,23 +259,33 @@ class Keeper:
                 operations.settle(tx, effect)
             if owned:
                 operations.mark_seen(tx, past, by=self.token)
+                operations.mark_seen(tx, seen, at=tx.now)
                 value = action and action(tx)
             if row is not None and owned:
                 tx.append(root.id, records)
-                if row.state in ENDS:
-                    row = operations.release(tx, row)
-                else:
-                    tx.put_run(row)
+                row = self._put(tx, row)
+                if durable:  # However late the desk is, no write goes out whose intent came after a cancel.
+                    cancel = tx.cancels([root.id]).get(root.id)
         with root.gate:
-            for effect in verdicts:
-                if self._verdicts.get(effect.idempotency_key) is effect:
-                    del self._verdicts[effect.idempotency_key]
+            del self._verdicts[: len(verdicts)]
+            if seen:
+                self._seen_at_the_end = ()
             if not owned:
                 self.lost()
             elif row is not None:
                 self._row, root.journal.keep_from = row, row.journalled
                 self.renewed(asked_at)
+            if cancel is not None:
+                self.cancelled(cancel)
         return value
+
+    def _put(self, tx: Transaction, row: StoredRun) -> StoredRun:
+        if row.state not in ENDS:
+            tx.put_run(row)
+            return row
+        if self.with_ending is not None and row.owner is not None:
+            self.with_ending(tx)
+        return operations.release(tx, row)
 
     def _owns(self, row: StoredRun) -> bool:
         if row.owner is not None:
@@ -299,7 +314,7 @@ class Keeper:
                 usage=meter.usage,
             ),
             journalled=len(root.journal),
-            lease_until=now + LEASE,
+            lease_until=max(row.lease_until, now + LEASE),
             updated_at=now,
         )
 
@@ -310,3 +325,16 @@ class Keeper:
         return [
             effect if effect.holder in (None, self.root.id) else operations.current(tx, effect) for effect in effects
         ]
+
+
+def _persist(transact: Callable[[], Any], *, until: float) -> tuple[Any, Exception | None]:
+    """Tries again while the store is unavailable."""
+    pause = 0.01
+    while True:
+        try:
+            return transact(), None
+        except Exception as error:
+            if not isinstance(error, StoreUnavailable) or time.monotonic() + pause >= until:
+                return None, error
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)

@@ -16,6 +16,8 @@ from agentfsm.store.protocol import StoredRun, Transaction
 LEASE = 5.0
 """Seconds for which a run stays its owner's without a word from it."""
 
+_TO_SUCCESS = {"pending": "start", "running": "succeed", "effect_uncertain": "confirm"}
+
 
 class NotResumable(Exception):
     """The run can't be resumed. The message says why."""
@@ -86,6 +88,7 @@ def resume(tx: Transaction, run_id: str, token: str) -> StoredRun:
         run = check_resumable(tx, run_id)
     if run.owner is not None:
         raise OwnerAlive(f"Run {run_id} is still running elsewhere. Cancel it first, or wait.", run.lease_until)
+    _doubt_what_it_holds(tx, run_id)  # An intent whose commit gave no answer may have outlasted the run.
     machine = _machine(run)
     tx.append(run_id, [_fire(machine, "resume", run_id, tx.now)])
     run = evolve(run, state=machine.state, stop_reason=None, attempt=run.attempt + 1, owner=token, journalled=0)
@@ -106,32 +109,46 @@ def release(tx: Transaction, run: StoredRun) -> StoredRun:
 
 def reap(tx: Transaction, run: StoredRun) -> StoredRun:
     """Ends the attempt of an owner that has gone silent, and so fences it off."""
-    for effect in tx.effects_of(run.id):
-        if effect.status is EffectStatus.IN_FLIGHT and effect.holder == run.id:
-            tx.put_effect(evolve(effect, status=EffectStatus.UNCERTAIN, holder=None, updated_at=tx.now))
-    uncertain = uncertain_of(tx, run.id)
+    _doubt_what_it_holds(tx, run.id)
     machine = _machine(run)
-    machine.unknown = len(uncertain)
+    machine.unknown = len(uncertain_of(tx, run.id))
     lost = _fire(machine, "owner_lost", run.id, tx.now)
-    steps = _close_steps(tx, run.id, {effect.step_id for effect in uncertain}, machine.stop_reason)
-    tx.append(run.id, [lost, *steps, *(_fire(machine, trigger, run.id, tx.now) for trigger in ("quiesced", "settle"))])
+    behind = _records_behind(tx, run.id)
+    steps = _close_steps([*tx.journal(run.id), *behind], machine.stop_reason, tx.now)
+    tx.append(run.id, [*behind, lost, *steps, *(_fire(machine, trigger, run.id, tx.now) for trigger in ("quiesced", "settle"))])
     if any(record.kind is StepKind.MODEL and record.dest == "cancelled" for record in steps):
         run = evolve(run, spending=evolve(run.spending, usage=Usage()))
     return release(tx, evolve(run, state=machine.state, stop_reason=machine.stop_reason))
 
 
-def _close_steps(tx: Transaction, run_id: str, sent: set[str], stop_reason: str | None) -> list[Record]:
-    """The journal runs a little behind the ledger: a write may have started without a record of that."""
-    last = {record.step_id: record for record in tx.journal(run_id) if record.step_id is not None}
-    open_steps = {key: record for key, record in last.items() if record.dest in OPEN_STATUSES}
-    records = []
+def _doubt_what_it_holds(tx: Transaction, run_id: str) -> None:
     for effect in tx.effects_of(run_id):
-        if effect.step_id in sent and (effect.step_id not in last or last[effect.step_id].dest == "pending"):
-            start = _step_record(StepKind.WRITE, "pending", "start", **_about(effect), at=tx.now)
-            records.append(start)
-            open_steps[effect.step_id] = start
-    for step in open_steps.values():
-        about = {"run_id": step.run_id, "step_id": step.step_id, "tool_name": step.tool_name, "at": tx.now}
+        if effect.status is EffectStatus.IN_FLIGHT and effect.holder == run_id:
+            tx.put_effect(evolve(effect, status=EffectStatus.UNCERTAIN, holder=None, updated_at=tx.now))
+
+
+def _records_behind(tx: Transaction, run_id: str) -> list[Record]:
+    """The journal runs a little behind the ledger: a write may have started, or succeeded, without a record of that."""
+    last, records = _last_records(tx.journal(run_id)), []
+    for effect in tx.effects_of(run_id):
+        if effect.run_id != run_id or effect.status in (EffectStatus.NOT_APPLIED, EffectStatus.COMPENSATED):
+            continue
+        triggers = _TO_SUCCESS if effect.status is EffectStatus.CONFIRMED else {"pending": "start"}
+        while (state := last[effect.step_id].dest if effect.step_id in last else "pending") in triggers:
+            at = effect.sent_at if state == "pending" else effect.updated_at
+            last[effect.step_id] = _step_record(StepKind.WRITE, state, triggers[state], **_about(effect), at=at)
+            records.append(last[effect.step_id])
+    return records
+
+
+def _last_records(journal: list[Record]) -> dict[str, Record]:
+    return {record.step_id: record for record in journal if record.step_id is not None}
+
+
+def _close_steps(journal: list[Record], stop_reason: str | None, now: float) -> list[Record]:
+    records = []
+    for step in (record for record in _last_records(journal).values() if record.dest in OPEN_STATUSES):
+        about = {"run_id": step.run_id, "step_id": step.step_id, "tool_name": step.tool_name, "at": now}
         trigger = "skip" if step.dest == "pending" else "cancel"
         started = step.dest == "running" or step.source == "running"
         records.append(_step_record(step.kind, step.dest, trigger, started, stop_reason=stop_reason, **about))
@@ -183,14 +200,20 @@ def take(effect: Effect, run_id: str, now: float) -> Effect:
 
 
 def settle(tx: Transaction, verdict: Effect) -> None:
-    """Stores a holder's verdict, unless a later holder has taken over. That the write has happened is always news."""
+    """Stores a holder's verdict, unless a later holder has taken over.
+
+    That the write has happened is always news, and so is that it has then been undone.
+    """
     stored = tx.effect(verdict.idempotency_key)
-    if verdict.status is EffectStatus.CONFIRMED and stored is not None:
-        if stored.status not in (EffectStatus.CONFIRMED, EffectStatus.COMPENSATED):
-            later = stored.version != verdict.version
-            tx.put_effect(evolve(verdict, version=stored.version + 1) if later else verdict)
-    elif stored is not None and stored.status in UNRESOLVED and _claim_of(stored) == _claim_of(verdict):
-        tx.put_effect(verdict)
+    if stored is None or stored.status is EffectStatus.COMPENSATED:
+        return
+    if stored.status is EffectStatus.CONFIRMED:
+        news = verdict.status is EffectStatus.COMPENSATED
+    else:
+        current_holder = stored.status in UNRESOLVED and _claim_of(stored) == _claim_of(verdict)
+        news = current_holder or verdict.status is EffectStatus.CONFIRMED
+    if news:
+        tx.put_effect(verdict if stored.version == verdict.version else evolve(verdict, version=stored.version + 1))
 
 
 def _claim_of(effect: Effect) -> tuple[int, str]:

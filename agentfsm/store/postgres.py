@@ -63,6 +63,7 @@ class _Transaction(SqlTransaction):
     STRINGS = "SELECT json_array_elements_text(CAST(? AS JSON))"
 
     def __init__(self, connection: _Connection, *, write: bool) -> None:
+        super().__init__()
         self._write = write
         self._locks: set[tuple[Guarded, int]] = set()
         self._runs: set[str] = set()

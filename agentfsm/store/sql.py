@@ -6,7 +6,9 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from operator import attrgetter
+from functools import cache
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, ClassVar
 
 from attrs import fields_dict
@@ -57,6 +59,7 @@ class _Table:
     """The statements for a table with a column for each field of an attrs class. The first is its key."""
 
     def __init__(self, name: str, cls: type[Any]) -> None:
+        self.name = name
         self.columns = key, *others = tuple(fields_dict(cls))
         self.values = attrgetter(*self.columns)
         self.select = f"SELECT {', '.join(self.columns)} FROM {name}"
@@ -72,6 +75,12 @@ class _Table:
 
     def named(self, row: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.columns, row, strict=True))
+
+
+@cache
+def _update(table: _Table, changed: tuple[bool, ...]) -> str:
+    changes = ", ".join(f"{column} = ?" for column in compress(table.columns, changed))
+    return f"UPDATE {table.name} SET {changes} WHERE {table.columns[0]} = ?"
 
 
 _RUNS = _Table("agentfsm_runs", StoredRun)
@@ -155,6 +164,10 @@ class SqlTransaction(ABC):
 
     now: float
 
+    def __init__(self) -> None:
+        self._read: dict[tuple[_Table, str], Sequence[Any]] = {}
+        """Rows that were read by their key, and so can't have changed since."""
+
     @abstractmethod
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
         """Runs a statement whose parameters are written `?`, and returns its rows."""
@@ -194,8 +207,23 @@ class SqlTransaction(ABC):
     def _effects(self, query: str, *values: object) -> list[Effect]:
         return self._decoded(_effect, self.execute(query, values))
 
+    def _one(self, table: _Table, decode: Any, rows: list[Any]) -> Any:
+        if not rows:
+            return None
+        self._read[table, rows[0][0]] = rows[0]
+        return self._decoded(decode, rows)[0]
+
+    def _put(self, table: _Table, row: list[Any]) -> None:
+        """A column that is set has its indexes written again, even if it stays as it was."""
+        old = self._read.pop((table, row[0]), None)
+        if old is None:
+            self.execute(table.put, row)
+        elif any(changed := tuple(map(ne, row, old))):
+            self.execute(_update(table, changed), [*compress(row, changed), row[0]])
+
     def run(self, run_id: str) -> StoredRun | None:
-        return next(iter(self._decoded(_run, self._run_rows(f"{_RUNS.select} WHERE id = ?", run_id))), None)
+        run: StoredRun | None = self._one(_RUNS, _run, self._run_rows(f"{_RUNS.select} WHERE id = ?", run_id))
+        return run
 
     def runs(self, *, prefix: str = "", state: str | None = None, limit: int) -> list[StoredRun]:
         where, values = "TRUE", list[object]()
@@ -208,9 +236,10 @@ class SqlTransaction(ABC):
 
     def put_run(self, run: StoredRun) -> None:
         self._lock(Guarded.RUN, run.id)
-        self.execute(_RUNS.put, _RUNS.row(run, spending=_dumps(_spending_values(run.spending))))
+        self._put(_RUNS, _RUNS.row(run, spending=_dumps(_spending_values(run.spending))))
 
     def renew(self, owners: Mapping[str, str], until: float) -> set[str]:
+        self._read.clear()
         # One statement for any number of runs. The length of the id makes each pair's text unambiguous.
         pairs = [f"{len(run_id)}:{run_id}{owner}" for run_id, owner in owners.items()]
         statement = f"""UPDATE agentfsm_runs SET lease_until = ?
@@ -238,9 +267,10 @@ class SqlTransaction(ABC):
 
     def effect(self, key: str) -> Effect | None:
         while True:
-            found = self._effects(f"{_EFFECTS.select} WHERE idempotency_key = ?", key)
-            if not (self._lock(Guarded.SCOPE, found[0].scope) if found else self._lock(Guarded.EFFECT, key)):
-                return found[0] if found else None
+            rows = self.execute(f"{_EFFECTS.select} WHERE idempotency_key = ?", (key,))
+            found: Effect | None = self._one(_EFFECTS, _effect, rows)
+            if not (self._lock(Guarded.SCOPE, found.scope) if found else self._lock(Guarded.EFFECT, key)):
+                return found
 
     def effects_in(self, scope: str, *, owner: str, since: float) -> list[Effect]:
         self._lock(Guarded.SCOPE, scope)
@@ -260,7 +290,7 @@ class SqlTransaction(ABC):
         self._lock(Guarded.SCOPE, effect.scope)
         self._lock(Guarded.EFFECT, effect.idempotency_key)
         subject, seen_by = _dumps(effect.subject), effect.seen_by or ""
-        self.execute(_EFFECTS.put, _EFFECTS.row(effect, subject=subject, status=effect.status.value, seen_by=seen_by))
+        self._put(_EFFECTS, _EFFECTS.row(effect, subject=subject, status=effect.status.value, seen_by=seen_by))
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         query = f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id IN ({self.STRINGS})"
@@ -277,6 +307,7 @@ class SqlTransaction(ABC):
         self.execute("DELETE FROM agentfsm_cancels WHERE run_id = ?", (run_id,))
 
     def prune(self, before: float) -> int:
+        self._read.clear()
         self.execute(_PRUNE_EFFECTS, (before, self.now - LAPSE))
         removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before,))]
         for table in ("agentfsm_checkpoints", "agentfsm_journal"):

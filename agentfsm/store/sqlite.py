@@ -33,6 +33,7 @@ class _Transaction(SqlTransaction):
     STRINGS = "SELECT value FROM json_each(?)"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
+        super().__init__()
         self._connection = connection
         self.now = time.time()
 
