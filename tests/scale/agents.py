@@ -29,6 +29,10 @@ class Refund:
     amount: Decimal
 
 
+REFUND = Refund("re_1", Decimal("19.99"))
+"""The first that a service makes."""
+
+
 def as_refund(reply):
     return Refund(reply.json()["id"], Decimal(reply.json()["cents"]) / 100)
 

@@ -23,22 +23,30 @@ class Fleet(ExitStack):
         self.url = url or postgres.new_database()
         self.queue = secrets.token_hex(8)
         self.store = self.enter_context(fsm.open_store(self.url))
-        self.log = self.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
-        self.callback(self._check_log)
-
-    def _check_log(self):
-        self.log.seek(0)
-        print(text := self.log.read())
-        assert self.password not in text
+        self._logs = {}
 
     def worker(self, **environment):
         """Returns once it is polling."""
         command = [sys.executable, "-m", "tests.scale.worker", self.address, self.url, self.queue]
-        streams = {"stdout": subprocess.PIPE, "stderr": self.log}
-        worker = self.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **streams))
+        log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+        worker = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, stderr=log)
+        self._logs[worker] = Path(log.name)
+        self.callback(self._check_output, worker)
+        self.enter_context(worker)
         self.callback(worker.kill)
         assert worker.stdout.readline() == b"ready\n"
         return worker
+
+    def output(self, worker):
+        return self._logs[worker].read_text()
+
+    def _check_output(self, worker):
+        print(self.output(worker))
+        assert self.password not in self.output(worker)
+
+    async def shut_down(self, worker):
+        worker.terminate()
+        assert await asyncio.to_thread(worker.wait) == 0
 
     def agent(self, **limits):
         return TemporalAgent(refunder, task_queue=self.queue, **limits)

@@ -4,17 +4,17 @@ import asyncio
 from decimal import Decimal
 
 import pytest
+from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus as Status
 from temporalio.worker import Replayer
 
 import agentfsm as fsm
 from agentfsm.integrations.temporal import TemporalAgent
 from agentfsm.integrations.temporal.workflow import RunWorkflow
-from tests.scale.agents import Job, Refund
+from tests.scale.agents import REFUND, Job, find_order
 from tests.scale.fleet import Fleet, pending, until
 
 pytestmark = pytest.mark.scale
-REFUND = Refund("re_1", Decimal("19.99"))
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +144,10 @@ async def awaiting_verdict(pair, client, payments, fault, **limits):
     run = await pair.agent(**limits).start(client, Job(payments.url, lookup=False))
 
     async def has_asked_twice():
-        return (activity := await pending(run, "await_verdicts")) and activity.attempt > 2 and activity
+        return (waiting := await pending(run, "await_verdicts")) and waiting.attempt > 2 and waiting
 
-    activity = await until(has_asked_twice)
-    assert f"agentfsm resolve {payments.keys[0]}" in activity.last_failure.message
+    waiting = await until(has_asked_twice)
+    assert f"agentfsm resolve {payments.keys[0]}" in waiting.last_failure.message
     assert (pair.stored("run", run).state, pair.stored("run", run).attempt) == ("effect_uncertain", 1)
     assert payments.calls == {"order": 1, "refund": 1}
     return run
@@ -195,18 +195,27 @@ async def test_a_run_that_is_cancelled_before_any_worker_has_it_starts_no_step(f
     assert not payments.calls
 
 
-async def test_a_cancel_needs_no_heartbeat_and_no_free_slot(fleet, client, payments):
-    """So it takes no longer than a cancel by id, however the worker is tuned."""
+async def test_a_cancel_waits_for_no_heartbeat_and_no_free_slot(fleet, client, payments, monkeypatch):
+    causes = []
+
+    class Witness(fsm.Observer):
+        def run_ended(self, run):
+            causes.append(run.outcome.cause)
+
+    @fsm.read
+    async def look(job: Job):
+        fsm.current_run().observe(Witness())
+        await find_order(job)
+
+    monkeypatch.setattr(activity, "heartbeat", lambda: None)
     payments.fail_next("hang", on="order")
-    async with fleet.agent().worker(client, fleet.store, max_concurrent_activities=1):
-        run = await fleet.agent().start(client, Job(payments.url))
+    agent = TemporalAgent(look, task_queue=fleet.queue)
+    async with agent.worker(client, fleet.store, max_concurrent_activities=1):
+        run = await agent.start(client, Job(payments.url))
         await payments.held.reached()
         await run.cancel()
         await stopped(run, fsm.RunCancelled)
-    events = (await run.handle.fetch_history()).events
-    kinds = [event.WhichOneof("attributes") for event in events]
-    assert "marker_recorded_event_attributes" in kinds
-    assert kinds.count("activity_task_scheduled_event_attributes") == 1
+    assert causes == ["cancelled by id"]
 
 
 async def test_a_sync_agent_runs_on_a_sqlite_store(fleet, client, tmp_path):

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, WorkflowAlreadyStartedError
-from temporalio.worker import Worker
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
 from agentfsm.integrations.temporal.typed import TypedAgent
@@ -31,6 +31,9 @@ _WORKER_DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": HEARTBEAT,
     # A cancel would wait this long for a dead worker that has the workflow in its cache.
     "sticky_queue_schedule_to_start_timeout": timedelta(seconds=1),
+    # Each open poll of a frozen worker swallows one retry until that times out. These are the fewest allowed.
+    "activity_task_poller_behavior": PollerBehaviorSimpleMaximum(1),
+    "workflow_task_poller_behavior": PollerBehaviorSimpleMaximum(2),
 }
 
 
@@ -45,6 +48,8 @@ class TemporalAgent(Generic[T]):
     @overload
     def __init__(self, agent: Callable[..., T], *, task_queue: str, **limits: Unpack[Limits]) -> None: ...
     def __init__(self, agent: Callable[..., Any], *, task_queue: str, **limits: Unpack[Limits]) -> None:
+        for name in limits.keys() - Limits.__optional_keys__:
+            raise TypeError(f"{name} is not a limit. The store goes to `worker`, the id and conversation to `start`.")
         self.task_queue = text("task_queue", task_queue)
         self._agent = TypedAgent(agent)
         self._limits = limits
