@@ -7,6 +7,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
+from agentfsm.machine.run import GRACEFUL_STOPS
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.errors import STOPPED_IN, Refused, RunStopped
 from agentfsm.runtime.execution import NO_VALUE, Execution
@@ -81,11 +82,23 @@ class Agent(Work):
         elif error is None or execution.ending or (self.refused and execution.machine.stop_reason is not None):
             if isinstance(error, Exception):  # The stop has provoked it.
                 execution.error = execution.error or error
+        elif execution.stop_for is not None and (trigger := execution.stop_for(error)):
+            self._stop_as(trigger, error)
         elif isinstance(error, Exception | KeyboardInterrupt | SystemExit | Refused | BaseExceptionGroup):
             execution.fail(error)
         else:  # Its event loop is shutting down.
             execution.cancel(error, resumable=True)
         execution.advance()
+
+    def _stop_as(self, trigger: str, error: BaseException) -> None:
+        execution = self.execution
+        execution.error = error
+        if trigger in GRACEFUL_STOPS:
+            execution.stop_gracefully(trigger)
+        elif trigger == "cancel":
+            execution.cancel(error)
+        else:
+            execution.stop_hard(trigger)
 
     async def outcome(self) -> Any:
         """Waits for the end, then returns or raises as `execute` does."""

@@ -55,6 +55,8 @@ class Execution:
     drain: Drain | None = None
     ending: Ending | None = None
     inherited_stop = False
+    stop_for: Callable[[BaseException], str | None] | None = None
+    """Set by an integration: the trigger that an error of its framework stands for, if the agent lets it escape."""
     stop_value: Any = NO_VALUE
     stopped_by: Work | None = None
     limit: str | None = None
@@ -244,7 +246,7 @@ class Execution:
 
     def retime(self) -> None:
         """A run doesn't work while all that it has open waits for an answer."""
-        leaves = [step.machine.state == "awaiting_input" for step in self.all_open() if not step.nested]
+        leaves = [step.machine.state == "awaiting_input" for step in self.all_open() if not step.delegates]
         self.meter.set_working(not leaves or not all(leaves), self.clock.now())
         for child in self.children:
             child.retime()

@@ -16,7 +16,6 @@ from agentfsm.machine.step import StepKind
 from agentfsm.runtime.errors import Refused
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
-from agentfsm.runtime.journal import tell
 from agentfsm.runtime.replies import chunk_text, chunk_usage, reply_usage, snapshot_usage, updated
 
 if TYPE_CHECKING:
@@ -67,13 +66,8 @@ class Pump:
     def __init__(self, step: Step, source: Any) -> None:
         self.step = step
         self.source = source
-        self._pieces: list[str] = []
         self._asked = Signal()
         self._first_chunk_left = step.spec.first_chunk - (step.execution.machine.clock() - step.started_at)
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
 
     def wake(self) -> None:
         self._asked.set()
@@ -165,7 +159,7 @@ class Pump:
     def _result(self) -> Any:
         if self.step.spec.kind is StepKind.WRITE and not self.complete:
             raise Refused
-        return self.text if self._pieces else None
+        return self.step.pieces and "".join(self.step.pieces)
 
     def _note(self, chunk: Any) -> None:
         step = self.step
@@ -174,8 +168,7 @@ class Pump:
             self._count(step.read_usage(chunk, chunk_usage))
         with suppress(Exception):
             if text := (step.spec.text or chunk_text)(chunk):
-                self._pieces.append(text)
-                tell(step.execution.observers, "streamed", step, text)
+                step.keep_text(text)
 
     def _count(self, usage: Any) -> None:
         if usage is not None:

@@ -43,6 +43,7 @@ class _Resend(Errand):
 
 class Reconciliation:
     resent = False
+    undoing = False
     _errand: Errand | None = None
     _stopped = False
 
@@ -78,6 +79,8 @@ class Reconciliation:
             if resend.succeeded and not is_stream(resend.result, StepKind.WRITE):
                 return Applied(resend.result)
         if spec.compensate is not None:
+            with execution.gate:
+                self.undoing = not self._stopped
             # A key must never go out with another payload, so the undoing has its own.
             undoing = await self._run(_Inquiry, partial(spec.compensate, effect), f"{key}-undo", host)
             if undoing.succeeded:

@@ -16,7 +16,7 @@ from agentfsm.machine.step import OPEN_STATUSES, StepKind, StepMachine, StepStat
 from agentfsm.runtime.errors import StepTimedOut, ToolNotAllowed, UncountedUsage
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
-from agentfsm.runtime.journal import warn
+from agentfsm.runtime.journal import tell, warn
 from agentfsm.runtime.limits import UNKNOWN_USAGE
 from agentfsm.runtime.pump import Pump, is_stream
 from agentfsm.runtime.replies import as_usage, reply_usage
@@ -60,6 +60,8 @@ class Step(Work):
     """What its caller gets if it has not succeeded. With `None`, that is a refusal."""
     tool_call: ToolCall | None = None
     pump: Pump | None = None
+    pieces: list[str] | None = None
+    """The text that it has streamed."""
     usage: Usage | None = None
     round = 0
     """How many model calls its run had begun when it was admitted."""
@@ -89,6 +91,11 @@ class Step(Work):
     @property
     def id(self) -> str:
         return f"{self.execution.root.step_prefix}{self.number}"
+
+    @property
+    def delegates(self) -> bool:
+        """It has a step or a child run open."""
+        return any(isinstance(work, Step) or work.execution is not self.execution for work in self.nested or ())
 
     def fire(self, trigger: str) -> bool:
         edge = self.machine.attempt(trigger)
@@ -158,6 +165,18 @@ class Step(Work):
     async def serve(self, value: Any, host: Host) -> Any:
         self.pump = self.pump or Pump(self, value)
         return await self.pump.serve(host)
+
+    def keep_text(self, text: str) -> None:
+        self.pieces = self.pieces or []
+        self.pieces.append(text)
+        tell(self.execution.observers, "streamed", self, text)
+
+    def heard(self, text: str) -> None:
+        """A chunk of a stream that its function reads by itself."""
+        if self.running and not self.interrupted:
+            self.watch(self.execution.machine.clock() + self.spec.idle, "idle")
+            if text:
+                self.keep_text(text)
 
     # Waiting for an answer
 
@@ -306,8 +325,8 @@ class Step(Work):
             usage=self.usage,
             replayed=machine.last_trigger == "replay",
             late=self.abandoned and not self.running,
-            incomplete=pump is not None and not pump.complete,
+            incomplete=not pump.complete if pump else bool(self.pieces) and machine.state != "succeeded",
             result=self.result,
             error=self.error if isinstance(self.error, Exception) else self.raises,
-            text=None if pump is None else pump.text,
+            text="".join(self.pieces or ()) if pump or self.pieces else None,
         )

@@ -268,6 +268,8 @@ class Write(Step):
             self._awaited.set()
 
     def conclude_late(self) -> None:
+        if self._reconciliation is not None and self._reconciliation.undoing:  # The undoing may yet void it.
+            return
         resent = self._reconciliation is not None and self._reconciliation.resent
         if self.machine.state != "effect_uncertain" or not (self.error is None or (self._declined() and not resent)):
             return

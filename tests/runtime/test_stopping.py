@@ -355,7 +355,7 @@ def test_a_loop_that_shuts_down_settles_its_runs():
         return task
 
     asyncio.run(main())
-    assert (run.state, run.outcome.stop_reason) == ("effect_uncertain", "cancel")
+    assert (run.state, len(run.outcome.uncertain)) == ("effect_uncertain", 1)
 
 
 def test_ctrl_c_cancels_a_sync_run(release):

@@ -13,7 +13,7 @@ import pytest
 import agentfsm as fsm
 from agentfsm.runtime.arguments import digest
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
-from agentfsm.runtime.work import current_work
+from agentfsm.runtime.work import STRAGGLERS, current_work
 from examples.loopback import Payments
 from tests.runtime.kit import Flag, Stopwatch, echo, eventually, running, statuses, stopped, think, together, until
 
@@ -236,6 +236,26 @@ async def test_a_compensation_voids_the_key_and_frees_the_scope(bank, payments, 
     await run.execute(agent)
     assert [step.effect_status for step in run.outcome.steps] == ["compensated", "confirmed"]
     assert (len(payments.refunds), len(set(payments.keys))) == (1, 2)
+
+
+async def test_a_late_result_is_not_believed_once_the_undoing_has_begun(chat, release):
+    refunds = set()
+
+    async def void(effect):
+        release.set()
+        await eventually(lambda: effect.idempotency_key in refunds and not STRAGGLERS & {*sending})
+        refunds.discard(effect.idempotency_key)
+
+    @fsm.write(timeout=0.2, compensate=void)
+    def refund():
+        sending.append(current_work())
+        release.block()
+        refunds.add(fsm.current_step().idempotency_key)
+
+    run, sending = chat(), []
+    with pytest.raises(fsm.NotApplied, match="undone"):
+        await run.execute(refund)
+    assert (run.outcome.steps[0].effect_status, refunds) == ("compensated", set())
 
 
 async def test_a_write_that_says_it_applied_nothing_gives_an_ordinary_error(bank, payments, chat):
