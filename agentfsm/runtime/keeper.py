@@ -127,7 +127,7 @@ class Keeper:
         def save(tx: Transaction) -> bool:
             if self._desk is not None:
                 tx.put_checkpoint(self.root.id, text)
-            operations.mark_seen(tx, received, at=tx.now)
+            tx.mark_seen(received, at=tx.now)
             return True
 
         self.submit(save, then, durable=True)
@@ -204,9 +204,7 @@ class Keeper:
             self._row, self.began_at, self._epoch = row, row.began_at, now - asked_at
             if self.resuming:
                 self.restored = restored
-                self.restore(row)
-                for effect in uncertain:
-                    root.set_uncertain(effect, True)
+                self._restore(row, uncertain)
             self.renewed(asked_at)
             if root.machine.state not in ENDS and self._desk is not None:
                 root.journal.on_entry = self.flush_soon
@@ -215,7 +213,17 @@ class Keeper:
                 self.cancelled(cancel)
 
     def restore(self, row: StoredRun) -> None:
+        """Called outside the gate. A resume that is stopped before its first commit still knows what is uncertain."""
+        with self._store.transaction(write=False) as tx:
+            uncertain = operations.uncertain_of(tx, row.id)
+        self._restore(row, uncertain)
+
+    def _restore(self, row: StoredRun, uncertain: list[Effect]) -> None:
         root, spent = self.root, row.spending
+        for effect in root.uncertain:
+            root.set_uncertain(effect, False)
+        for effect in uncertain:
+            root.set_uncertain(evolve(effect, status=EffectStatus.UNCERTAIN), True)
         meter = root.meter
         root.machine.turns, root.step_prefix = spent.turns, f"{root.id}:{row.attempt}."
         meter.tool_calls, meter.tokens, meter.cost, meter.usage = (
@@ -258,8 +266,8 @@ class Keeper:
             for effect in verdicts:
                 operations.settle(tx, effect)
             if owned:
-                operations.mark_seen(tx, past, by=self.token)
-                operations.mark_seen(tx, seen, at=tx.now)
+                tx.mark_seen(past, by=self.token)
+                tx.mark_seen(seen, at=tx.now)
                 value = action and action(tx)
             if row is not None and owned:
                 tx.append(root.id, records)

@@ -274,6 +274,12 @@ class _Transaction:
     def put_effect(self, effect: Effect) -> None:
         self._old_effects.setdefault(effect.idempotency_key, self._ledger.put(effect))
 
+    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
+        for key in keys:
+            effect = self.effect(key)
+            if effect is not None and effect.status is EffectStatus.CONFIRMED:
+                self.put_effect(evolve(effect, seen_by=by or effect.seen_by, seen_at=effect.seen_at or at))
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         requests = self._store._cancels
         return {run_id: requests[run_id][0] for run_id in run_ids if run_id in requests}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from attrs import evolve
@@ -115,7 +114,10 @@ def reap(tx: Transaction, run: StoredRun) -> StoredRun:
     lost = _fire(machine, "owner_lost", run.id, tx.now)
     behind = _records_behind(tx, run.id)
     steps = _close_steps([*tx.journal(run.id), *behind], machine.stop_reason, tx.now)
-    tx.append(run.id, [*behind, lost, *steps, *(_fire(machine, trigger, run.id, tx.now) for trigger in ("quiesced", "settle"))])
+    tx.append(
+        run.id,
+        [*behind, lost, *steps, *(_fire(machine, trigger, run.id, tx.now) for trigger in ("quiesced", "settle"))],
+    )
     if any(record.kind is StepKind.MODEL and record.dest == "cancelled" for record in steps):
         run = evolve(run, spending=evolve(run.spending, usage=Usage()))
     return release(tx, evolve(run, state=machine.state, stop_reason=machine.stop_reason))
@@ -219,14 +221,6 @@ def settle(tx: Transaction, verdict: Effect) -> None:
 def _claim_of(effect: Effect) -> tuple[int, str]:
     """A claim whose commit has failed has the version that the next holder gets, but not its step."""
     return effect.version, effect.step_id
-
-
-def mark_seen(tx: Transaction, keys: Iterable[str], *, by: str | None = None, at: float | None = None) -> None:
-    """Seen `by` one attempt, or by all that begin after `at`."""
-    for key in keys:
-        effect = tx.effect(key)
-        if effect is not None and effect.status is EffectStatus.CONFIRMED:
-            tx.put_effect(evolve(effect, seen_by=by or effect.seen_by, seen_at=effect.seen_at or at))
 
 
 def as_reviewed(tx: Transaction, effect: Effect) -> Effect:

@@ -98,6 +98,9 @@ class Transaction(Protocol):
 
     def put_effect(self, effect: Effect) -> None: ...
 
+    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
+        """The confirmed ones are seen `by` one attempt, or by all that begin after `at`. The first such time stays."""
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
 

@@ -52,7 +52,7 @@ CREATE INDEX agentfsm_effects_unresolved ON agentfsm_effects (sent_at) WHERE {_U
 CREATE TABLE agentfsm_cancels (run_id {{name}} PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL)
 """
 
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Table:
@@ -61,6 +61,7 @@ class _Table:
     def __init__(self, name: str, cls: type[Any]) -> None:
         self.name = name
         self.columns = key, *others = tuple(fields_dict(cls))
+        self._places = {column: place for place, column in enumerate(self.columns)}
         self.values = attrgetter(*self.columns)
         self.select = f"SELECT {', '.join(self.columns)} FROM {name}"
         insert = f"INSERT INTO {name} ({', '.join(self.columns)}) VALUES ({', '.join('?' * len(self.columns))})"
@@ -70,7 +71,7 @@ class _Table:
     def row(self, value: object, **encoded: object) -> list[Any]:
         row = list(self.values(value))
         for column, data in encoded.items():
-            row[self.columns.index(column)] = data
+            row[self._places[column]] = data
         return row
 
     def named(self, row: Sequence[Any]) -> dict[str, Any]:
@@ -207,6 +208,10 @@ class SqlTransaction(ABC):
     def _effects(self, query: str, *values: object) -> list[Effect]:
         return self._decoded(_effect, self.execute(query, values))
 
+    def _among(self, names: Sequence[str]) -> tuple[str, str]:
+        """A test of a column, and its parameter. One name is the usual case, and much the quicker."""
+        return ("= ?", names[0]) if len(names) == 1 else (f"IN ({self.STRINGS})", _dumps(names))
+
     def _one(self, table: _Table, decode: Any, rows: list[Any]) -> Any:
         if not rows:
             return None
@@ -292,9 +297,20 @@ class SqlTransaction(ABC):
         subject, seen_by = _dumps(effect.subject), effect.seen_by or ""
         self._put(_EFFECTS, _EFFECTS.row(effect, subject=subject, status=effect.status.value, seen_by=seen_by))
 
+    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
+        # It needs no lock on the scope: a claim that reads them meanwhile only comes first.
+        if keys:
+            for key in keys:
+                self._read.pop((_EFFECTS, key), None)
+            which, value = self._among(keys)
+            statement = f"""UPDATE agentfsm_effects SET seen_by = coalesce(?, seen_by), seen_at = coalesce(seen_at, ?)
+                WHERE idempotency_key {which} AND status = 'confirmed'"""
+            self.execute(statement, (by, at, value))
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
-        query = f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id IN ({self.STRINGS})"
-        return {run_id: bool(resumable) for run_id, resumable in self.execute(query, (_dumps(list(run_ids)),))}
+        which, value = self._among(list(run_ids))
+        rows = self.execute(f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id {which}", (value,))
+        return {run_id: bool(resumable) for run_id, resumable in rows}
 
     def put_cancel(self, run_id: str, *, resumable: bool) -> None:
         self.execute(
@@ -310,8 +326,9 @@ class SqlTransaction(ABC):
         self._read.clear()
         self.execute(_PRUNE_EFFECTS, (before, self.now - LAPSE))
         removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before,))]
+        which, value = self._among(removed)
         for table in ("agentfsm_checkpoints", "agentfsm_journal"):
-            self.execute(f"DELETE FROM {table} WHERE run_id IN ({self.STRINGS})", (_dumps(removed),))
+            self.execute(f"DELETE FROM {table} WHERE run_id {which}", (value,))
         self.execute(
             """DELETE FROM agentfsm_cancels
             WHERE asked_at < ? AND NOT EXISTS (SELECT 1 FROM agentfsm_runs WHERE id = run_id)""",

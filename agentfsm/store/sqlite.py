@@ -58,18 +58,21 @@ class _Line:
         with _files:
             _lines.add(self)
 
-    @contextmanager
-    def connection(self) -> Iterator[sqlite3.Connection]:
+    def __enter__(self) -> sqlite3.Connection:
         if not self.lock.acquire(timeout=LOCK_WAIT):
             raise StoreUnavailable(f"{_place(self._path)} is busy with another transaction.")
         try:
             if self.closed:
                 raise StoreError(f"{_place(self._path)} has been closed.")
-            yield self._connection or self._connect()
-        except sqlite3.Error as error:
+            return self._connection or self._connect()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.lock.release()
+        if isinstance(error, sqlite3.Error):
             raise _explained(error, self._path) from None
-        finally:
-            self.lock.release()
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
@@ -193,7 +196,7 @@ class SqliteStore(Store):
             if not exists:
                 with suppress(OSError):  # An empty file may be another user's, or on a disk without modes.
                     self._path.chmod(0o600)
-            with self._writer.connection() as connection:
+            with self._writer as connection:
                 connection.execute("PRAGMA journal_mode = WAL")
             if not exists:
                 with self.transaction(durable=True) as tx:
@@ -214,7 +217,7 @@ class SqliteStore(Store):
     @contextmanager
     def transaction(self, *, write: bool = True, durable: bool = False) -> Iterator[_Transaction]:
         line = self._writer if write else self._reader
-        with line.connection() as connection:
+        with line as connection:
             try:
                 if write:
                     line.begin_write(connection, durable=durable)
@@ -231,7 +234,7 @@ class SqliteStore(Store):
         while (left := deadline - time.monotonic()) > 0:
             # Sleeping first keeps a busy store, where every look finds a commit, from taking a whole core.
             time.sleep(min(_POLL, left))
-            with self._reader.connection() as connection:
+            with self._reader as connection:
                 [(version,)] = connection.execute("PRAGMA data_version")
                 if version != self._reader.data_version:
                     self._reader.data_version = version
