@@ -5,9 +5,10 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from agentfsm.cli.output import effect_data
 from agentfsm.cli.screen import Screen
@@ -37,11 +38,13 @@ class Ending:
     answer: Any
     screen: Screen
 
-    def explain(self, place: str) -> None:
+    def explain(self, place: str, agent: Sequence[str]) -> None:
         outcome = self.outcome
-        lines = ["", *self._failure(), *str(outcome).splitlines()]
+        lines = ["", *self._failure(), *str(evolve(outcome, resumable=False)).splitlines()]
         if outcome.uncertain and place != ":memory:":
             lines.append(f"  To settle it: {command(place, 'review')}")
+        if outcome.resumable and place != ":memory:":
+            lines.append(f"  To resume it: {command(place, 'resume', outcome.run_id, *agent)}")
         self.screen.line("\n".join(map(printable, lines)))
 
     def _failure(self) -> list[str]:

@@ -2,8 +2,11 @@
 
 import importlib.util
 import sys
+from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from pathlib import Path
 from traceback import walk_tb
+from types import ModuleType
 from typing import Any
 
 from agentfsm.cli.errors import refuse
@@ -11,28 +14,50 @@ from agentfsm.machine.validation import InvalidDefinition
 
 
 def load(target: str) -> Any:
-    """Runs the file as a module that can import its neighbours, as `python FILE.py` could."""
     file, _, name = target.rpartition(":")
-    if not file.endswith(".py") or not name:
+    if not file.lower().endswith(".py") or not name:
         refuse(f"{target!r} doesn't name anything in a file. Write FILE.py:NAME, such as agent.py:main.")
     path = Path(file).resolve()
-    spec = importlib.util.spec_from_file_location(_free_name(path.stem), path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file():
         refuse(f"There is no file {file}.")
-    sys.path.insert(0, str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        module = _import_from_package(path) or _run_as_script(path)
     except (InvalidDefinition, SyntaxError, ImportError) as error:
         refuse(f"{file} can't be loaded: {error}")
     except (Exception, SystemExit) as error:
-        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == spec.origin]
+        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
         where = f" (line {lines[-1]})" if lines else ""
         refuse(f"{file} can't be loaded: {type(error).__name__}: {error}{where}")
     if not hasattr(module, name):
-        public = ", ".join(key for key in vars(module) if not key.startswith("_"))
+        public = ", ".join(k for k, v in vars(module).items() if not (k.startswith("_") or isinstance(v, ModuleType)))
         refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")
     return getattr(module, name)
+
+
+def _import_from_package(path: Path) -> ModuleType | None:
+    """Under its full name, so that relative imports work and its package gets the same module, not a copy."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    if not packages:
+        return None
+    root = packages[-1].parent
+    parts = path.relative_to(root).with_suffix("").parts
+    sys.path.insert(0, str(root))
+    sys.path.append(str(path.parent))
+    top = importlib.util.find_spec(parts[0]) if all(map(str.isidentifier, parts)) else None
+    if top is None or Path(top.origin or "").resolve().parent != packages[-1]:  # Its name is taken, or is no name.
+        return None
+    return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def _run_as_script(path: Path) -> ModuleType:
+    """It can import its neighbours, as under `python FILE.py`."""
+    loader = SourceFileLoader(_free_name(path.stem), str(path))
+    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    assert spec is not None
+    sys.path.insert(0, str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def _free_name(name: str) -> str:

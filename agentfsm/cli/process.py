@@ -22,9 +22,10 @@ def stop_on_signals(run: Run) -> None:
 
     def handle(number: int, frame: object) -> None:
         nonlocal first_at
-        if time.monotonic() - first_at > _ECHO:
-            if os.isatty(2):
-                os.write(2, b"\x1b[J\n")
+        again = time.monotonic() - first_at > _ECHO
+        if os.isatty(2):  # The status is erased, or the next line covers the terminal's ^C.
+            os.write(2, b"\x1b[J\n" if again else b"\r")
+        if again:
             os._exit(128 + number)
         first_at = min(first_at, time.monotonic())
         run.cancel(signal.Signals(number), resumable=True)

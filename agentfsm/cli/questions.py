@@ -38,12 +38,13 @@ class Questions(Observer):
             prompt = f"{question.name} asks: {question.content}"
         self._screen.line(printable(prompt))
         reply = _next_line()
-        if question.approval:
-            self._run.answer(question.step_id, reply.strip().lower() in ("y", "yes"))
-        elif reply:
-            self._run.answer(question.step_id, reply.rstrip("\r\n"))
-        else:
+        if not reply:  # Nobody has said no, and the agent must not be told that somebody has.
+            self._screen.line("Nobody is at stdin to answer, so the run stops.")
             self._run.cancel("stdin has ended", resumable=True)
+        elif question.approval:
+            self._run.answer(question.step_id, reply.strip().lower() in ("y", "yes"))
+        else:
+            self._run.answer(question.step_id, reply.rstrip("\r\n"))
 
 
 def _next_line() -> str:

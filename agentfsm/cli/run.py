@@ -123,6 +123,7 @@ class _Launch:
         self._execute = _on_trio() if trio else Run.execute_sync
         self._quiet = quiet
         self._place = place
+        self._shown = [target, "ARGS"] if words else [target]  # Its arguments may be a prompt, and stderr a log.
         self.screen = Screen()
         sys.path.append(os.getcwd())  # An agent in a package imports the rest by its full name.
         agent = load(target)
@@ -147,7 +148,7 @@ class _Launch:
             refuse(str(error).replace("Run.resume", "agentfsm resume"))
         ending = Ending(outcome, answer, self.screen)
         if outcome.state != "completed" or not self._quiet or not outcome.stored:
-            ending.explain(self._place)
+            ending.explain(self._place, self._shown)
         with suppress(BrokenPipeError):
             ending.print_answer() if self._json_to is None else ending.print_json(self._json_to)
         patience = 0 if outcome.still_running else grace if outcome.state == "completed" else _AFTER_A_STOP

@@ -24,6 +24,7 @@ from agentfsm.store.protocol import Store, StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62
+_NOT_YET = "This store has no run {!r} yet. If one starts with that id, it is cancelled at once."
 
 
 def runs(
@@ -166,19 +167,21 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Cancel a run in another process, or as soon as it starts."""
-    with opened(place, create=True) as store:
+    with opened(place) as store:
         with store.transaction(durable=True) as tx:
             id = full_id(tx, id, to_change=True)
             run = operations.request_cancel(tx, id, resumable=resumable)
         was_live = run is not None and run.owner is not None
         if wait and was_live:
             run = _ended(store, id)
+        if wait and run is None:
+            refuse(f"{_NOT_YET.format(id)} There is nothing to wait for.")
         if as_json:
             with store.transaction(write=False) as tx:
                 say_json({"id": id, "state": None} if run is None else _run_data(tx, run))
             return
     if run is None:
-        say(f"This store has no run {id!r} yet. If one starts with that id, it is cancelled at once.")
+        say(_NOT_YET.format(id))
     elif run.state not in ENDS:
         say(f"Run {id} has been told to stop.")
     else:

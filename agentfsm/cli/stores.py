@@ -40,6 +40,8 @@ def reported() -> Iterator[None]:
 
 def store_at(place: str, *, create: bool = False) -> Store:
     """Without `create`, a mistyped path or the wrong folder must not pass for a store in which all is well."""
+    if not place.strip():
+        refuse("--store is empty. Give a SQLite file's path or a postgresql:// URL.")
     if not (create or _is_url(place) or os.path.exists(os.path.expanduser(place))):
         refuse(f"There is no store at {place}. Name the one that the runs use, with --store or {_VARIABLE}.")
     with reported():
@@ -47,8 +49,8 @@ def store_at(place: str, *, create: bool = False) -> Store:
 
 
 @contextmanager
-def opened(place: str, *, create: bool = False) -> Iterator[Store]:
-    with reported(), store_at(place, create=create) as store:
+def opened(place: str) -> Iterator[Store]:
+    with reported(), store_at(place) as store:
         yield store
 
 
