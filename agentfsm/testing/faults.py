@@ -150,7 +150,7 @@ class Injector(Observer):
             root.machine.deadline = root.clock.now()
             root.notice_deadline()
         else:
-            self.survivor = _as_left_by_a_crash(root.store)
+            self.survivor = as_left_by_a_crash(root.store)
             _kill(root)
 
 
@@ -165,7 +165,7 @@ def _kill(root: Execution) -> None:
     root.ending._abandon()
 
 
-def _as_left_by_a_crash(store: Store) -> Store:
+def as_left_by_a_crash(store: Store) -> Store:
     """A copy of what is committed, in which every lease has lapsed."""
     copy = MemoryStore(keeps_runs=True)
     with store.transaction(write=False) as old, copy.transaction() as new:

@@ -1,0 +1,218 @@
+"""Real runs take every row of both tables. The evidence is their stored journals."""
+
+from contextlib import suppress
+from contextvars import copy_context
+
+import anyio
+
+import agentfsm as fsm
+from agentfsm.store.memory import MemoryStore
+from agentfsm.testing import VirtualClock
+from agentfsm.testing.faults import as_left_by_a_crash
+from tests.runtime.kit import Flag, think
+
+LIVE = ["", "model", "read", "write lose"]
+DRAINING, STOPPING, CLOSING = "read stop", "write cancel", "cleanup finish"
+SCENES = [
+    *(f"{state} {stop}" for state in LIVE for stop in ("stop", "use_turns", "use_budget", "finish")),
+    *(f"{state} {stop}" for state in (*LIVE, DRAINING) for stop in ("cancel", "deadline", "fail")),
+    *(f"{state} crash" for state in (*LIVE, DRAINING, STOPPING, CLOSING)),
+    # A step that is asked for waits for the lookup, unless it is a child's.
+    *(f"child write lose {limit} wake_child" for limit in ("", "pass_budget")),
+    *(f"write lose {verdict}" for verdict in ("applied", "not_applied", "unknown")),
+    "write stop lose unknown",
+    "write cancel lose",
+    "write write lose applied",
+    "model read end_read",
+    "model write lose end_model",
+    "read model end_model",
+    "read stop end_read",
+    "write decline",
+    "compensated_write lose",
+    "forgotten_write write",
+    "read break_read",
+    "write_to_approve answer",
+    "asking_read answer",
+    *(f"{step} {end}" for step in ("read", "write", "asking_read", "asking_write") for end in ("time_out", "stop")),
+    "write cancel pass_grace",
+]
+CUES = {
+    "finish": ("agent", None),
+    "fail": ("agent", OSError()),
+    "end_model": ("model", None),
+    "end_read": ("read", None),
+    "break_read": ("read", OSError()),
+    "lose": ("write", OSError()),
+    "decline": ("write", fsm.NotApplied()),
+    "applied": ("lookup", fsm.Applied()),
+    "not_applied": ("lookup", fsm.NotApplied()),
+    "unknown": ("lookup", None),
+    "wake_child": ("child", None),
+}
+JUMPS = {"pass_grace": 60, "pass_budget": 300, "time_out": 1000, "deadline": 9000}
+
+
+class Stage:
+    """A run whose agent only waits, and what the words of a scene do to it."""
+
+    def __init__(self, tasks):
+        self.tasks, self.store = tasks, MemoryStore(keeps_runs=True)
+        self.stores = [self.store]
+        self.cues = {name: Flag() for name in ("agent", "model", "read", "write", "lookup", "child", "cleanup")}
+        self.outcomes = {}
+        with VirtualClock() as self.clock:
+            self.run = fsm.Run(store=self.store, deadline=9000, grace=100, max_turns=3, budget=fsm.Budget(time=200))
+
+    async def play(self, scene):
+        self.start(self.run.execute, self.agent)
+        for word in scene.split():
+            await self.settle()
+            if word in CUES:
+                self.cue(*CUES[word])
+            elif word in JUMPS:
+                self.clock.advance(JUMPS[word])
+            else:
+                getattr(self, word)()
+        await self.settle()
+        for name in self.cues:
+            self.cues[name].set()
+        if (await self.run.wait()).resumable:
+            with suppress(fsm.RunStopped):
+                await fsm.Run.resume(self.run.id, store=self.store).execute(think)
+
+    def rows(self):
+        for store in self.stores:
+            with store.transaction(write=False) as tx:
+                yield from ((record.machine, record.source, record.row) for record in tx.journal(self.run.id))
+
+    async def settle(self):
+        """Nothing here needs a thread or real time, so some turns of the loop are enough."""
+        for _ in range(60):
+            await anyio.lowlevel.checkpoint()
+
+    def start(self, function, *args):
+        async def call():
+            with suppress(Exception, fsm.Refused):
+                await function(*args)
+
+        self.tasks.start_soon(call)
+
+    def call(self, function, *args):
+        self.context.run(self.start, function, *args)
+
+    async def agent(self):
+        self.context = copy_context()
+        await self.held("agent")
+
+    async def held(self, name):
+        await self.cues[name].wait()
+        if isinstance(outcome := self.outcomes.get(name), Exception):
+            raise outcome
+        return outcome
+
+    def cue(self, name, outcome=None):
+        self.outcomes[name] = outcome
+        self.cues[name].set()
+
+    # Steps
+
+    def model(self):
+        self.call(fsm.model(self.held), "model")
+
+    def read(self):
+        self.call(fsm.read(self.held, timeout=1000), "read")
+
+    def write(self, **options):
+        async def look_up(effect):
+            return await self.held("lookup")
+
+        async def send(order):
+            return await self.held("write")
+
+        self.call(fsm.write(send, name="send", timeout=1000, **(options or {"reconcile": look_up})), self.order())
+
+    def order(self):
+        return len(self.run._execution.open)
+
+    def compensated_write(self):
+        async def undo(effect):
+            pass
+
+        self.write(compensate=undo)
+
+    def write_to_approve(self):
+        self.write(approve=True)
+
+    def forgotten_write(self):
+        """It lands, and its result is lost with that of the read around it."""
+
+        async def send(order):
+            return "receipt"
+
+        async def delegate():
+            await fsm.write(send, name="send")(0)
+            raise OSError
+
+        self.call(fsm.read(delegate))
+
+    def asking_read(self, kind=fsm.read):
+        async def ask():
+            return await fsm.current_step().wait_for_answer()
+
+        self.call(kind(ask, timeout=1000))
+
+    def asking_write(self):
+        self.asking_read(fsm.write)
+
+    def child(self):
+        async def agent():
+            await self.held("child")
+            await self.think_for_ever()
+
+        self.call(lambda: fsm.Run(deadline=None).execute(agent))
+
+    async def think_for_ever(self):
+        while True:
+            await think()
+
+    def cleanup(self):
+        async def cleanup():
+            await self.held("cleanup")
+
+        self.run.on_dispose(cleanup)
+
+    def answer(self):
+        self.run.answer(self.run.waiting[0].step_id, True)
+
+    # Stops
+
+    def stop(self):
+        self.run.stop()
+
+    def cancel(self):
+        self.run.cancel(resumable=True)
+
+    def use_turns(self):
+        self.call(self.think_for_ever)
+
+    def use_budget(self):
+        self.clock.advance(JUMPS["pass_budget"])
+        self.call(think)
+
+    def crash(self):
+        self.clock.advance(0.1)  # The journal is stored a moment late.
+        self.stores.append(survivor := as_left_by_a_crash(self.store))
+        fsm.cancel(self.run.id, store=survivor)
+
+
+async def test_every_row_of_both_tables_is_taken():
+    taken = set()
+    for scene in SCENES:
+        async with anyio.create_task_group() as tasks:
+            stage = Stage(tasks)
+            await stage.play(scene)
+        taken.update(stage.rows())
+    rows = {
+        (table.name, source, row.id) for table in (fsm.RUN, fsm.STEP) for row in table.rows for source in row.source
+    }
+    assert taken == rows
