@@ -1,0 +1,140 @@
+"""Agents for the command to run. Their tools call the payment service at $PAYMENTS."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import anyio
+
+import agentfsm as fsm
+
+NOT_A_FUNCTION = 7
+FLOW = fsm.Definition(
+    name="flow",
+    states=["triage", "paying", "done"],
+    initial="triage",
+    final="done",
+    rows=[fsm.Row("approve", "triage", "paying"), fsm.Row("close", "paying", "done")],
+)
+
+
+def request(method, path, body=None, **headers):
+    with closing(HTTPConnection(os.environ["PAYMENTS"].removeprefix("http://"))) as connection:
+        connection.request(method, path, body and json.dumps(body), headers)
+        return json.load(connection.getresponse())
+
+
+@fsm.model
+def think():
+    return "a thought"
+
+
+@fsm.read
+def find_order():
+    return request("GET", "/orders/42")
+
+
+@fsm.read
+async def wait_for_ever(swallow=False):
+    threading.Thread(target=request, args=("GET", "/orders/42"), daemon=True).start()  # It tells the test.
+    while swallow:
+        with suppress(BaseException):
+            await anyio.sleep(3600)
+    await anyio.sleep(3600)
+
+
+def pay(order):
+    key = {"Idempotency-Key": fsm.current_step().idempotency_key}
+    return request("POST", "/refunds", {"order_id": order, "cents": 100}, **key)
+
+
+def refund(order="42"):
+    think()
+    return fsm.write(pay, subject=lambda order: order)(order)["id"]
+
+
+def refund_idempotently():
+    return fsm.write(pay, idempotent=True)("42")["id"]
+
+
+def refund_if_approved():
+    think()
+    try:
+        return fsm.write(pay, approve=True)("42")["id"]
+    except fsm.NotApproved:
+        return "declined"
+
+
+def refund_in_a_phase():
+    if fsm.current_run().phase == "triage":
+        fsm.current_run().fire("approve")
+    return refund()
+
+
+def ask():
+    return fsm.read(lambda: fsm.current_step().wait_for_answer_sync("Which order?"), name="ask")()
+
+
+async def echo(text):
+    think()
+    return text
+
+
+def typed(count: int, ratio: "float", flag: bool | None, path: Path, *rest):
+    return repr((count, ratio, flag, path.name, rest))
+
+
+def noisy():
+    print("from the agent")
+    subprocess.run([sys.executable, "-c", "print('from its child')"], check=True)
+    return {"total": 3}
+
+
+def fail():
+    think()
+    raise ValueError("no \x1b[31mluck")
+
+
+def loop():
+    while True:
+        think()
+        find_order()
+
+
+async def wait():
+    think()
+    await wait_for_ever()
+
+
+async def swallow_cancels():
+    think()
+    await wait_for_ever(swallow=True)
+
+
+def block_a_thread():
+    think()
+    return find_order()["id"]
+
+
+async def block_the_loop():
+    request("GET", "/orders/42")
+
+
+async def block_an_executor():
+    await asyncio.to_thread(request, "GET", "/orders/42")
+
+
+def leave_a_thread():
+    threading.Thread(target=time.sleep, args=(3600,), daemon=False).start()
+    return "done"
+
+
+def generator():
+    yield
