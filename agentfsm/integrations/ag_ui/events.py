@@ -1,0 +1,106 @@
+"""How steps and endings are spelled in AG-UI. A client is told no error's text and no cause of the application's."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ag_ui import core as ui
+
+from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
+from agentfsm.machine.records import Outcome, Usage
+from agentfsm.runtime.arguments import digest
+from agentfsm.runtime.step import Step
+from agentfsm.runtime.supervisor import SHUTDOWN, SUPERSEDED
+
+STOP, DISCONNECT = "stop", "disconnect"
+_CAUSES = (STOP, DISCONNECT, SHUTDOWN, SUPERSEDED)
+_APPROVAL = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}},
+    "required": ["approved"],
+    "additionalProperties": False,
+}
+
+Ending = ui.RunFinishedEvent | ui.RunErrorEvent
+
+
+def encode(event: ui.BaseEvent) -> str:
+    """The protocol's own encoder raises on half of a surrogate pair, which a model's chunk can be."""
+    return f"data: {json.dumps(event.model_dump(by_alias=True), separators=(',', ':'))}\n\n"
+
+
+def wire_id(prefix: str, of: str) -> str:
+    """Clients send these back to the model, whose providers allow only short and plain ids."""
+    return f"{prefix}_{digest(of)[:24]}"
+
+
+def arguments_text(step: Step) -> str:
+    parameters = step.spec.parameters
+    try:
+        return as_text(parameters.chosen(parameters.bind(step.call.args, step.call.keywords)))
+    except TypeError:  # The step is about to fail for this.
+        return "{}"
+
+
+def result_text(step: Step) -> str:
+    result = result_of(step)
+    if step.raises is None or isinstance(step.raises, ORDINARY_ERRORS) or result != result.of_error(step.raises):
+        return result.text
+    return f"This call failed with {type(step.raises).__name__}."
+
+
+def tool_result(call_id: str, text: str) -> ui.ToolCallResultEvent:
+    return ui.ToolCallResultEvent(message_id=wire_id("result", call_id), tool_call_id=call_id, content=text)
+
+
+def is_client_tool(step: Step) -> bool:
+    return step.machine.started and step.question is None
+
+
+def waiting_for(questions: dict[str, tuple[Step, str]]) -> Ending:
+    """Each question has its step and the id of its tool call."""
+    interrupts = [_interrupt(id, step, call) for id, (step, call) in questions.items() if not is_client_tool(step)]
+    if interrupts:
+        return finished(ui.RunFinishedInterruptOutcome(interrupts=interrupts))
+    return finished(ui.RunFinishedSuccessOutcome(pending_tool_call_ids=[call for _, call in questions.values()]))
+
+
+def _interrupt(id: str, step: Step, call_id: str) -> ui.Interrupt:
+    if step.machine.started:
+        return ui.Interrupt(id=id, reason="input_required", message=as_text(step.question), tool_call_id=call_id)
+    message = f"Allow {step.name}?"
+    return ui.Interrupt(id=id, reason="tool_call", message=message, tool_call_id=call_id, response_schema=_APPROVAL)
+
+
+def ending_of(outcome: Outcome) -> Ending:
+    metadata = {"agentfsm": summary(outcome)}
+    if outcome.state == "failed" or outcome.stop_reason == "fail":
+        return ui.RunErrorEvent(message="The run failed.", code=str(outcome.state), metadata=metadata)
+    ending = ui.RunFinishedSuccessOutcome() if outcome.state == "completed" else ui.RunFinishedCancelledOutcome()
+    return finished(ending, metadata)
+
+
+def finished(outcome: ui.RunFinishedOutcome, metadata: dict[str, Any] | None = None) -> Ending:
+    """The ids are filled in for each request that reads it."""
+    return ui.RunFinishedEvent(thread_id="", run_id="", outcome=outcome, metadata=metadata)
+
+
+def summary(outcome: Outcome) -> dict[str, Any]:
+    cause = outcome.cause
+    return {
+        "id": outcome.run_id,
+        "state": str(outcome.state),
+        "stopReason": outcome.stop_reason,
+        "cause": cause if isinstance(cause, str) and cause in _CAUSES else None,
+        "limit": outcome.limit,
+        "resumable": outcome.resumable,
+        "uncertain": [{"key": e.idempotency_key, "tool": e.tool_name, "subject": e.subject} for e in outcome.uncertain],
+    }
+
+
+def token_usage(usage: Usage) -> list[ui.TokenUsage] | None:
+    inputs, outputs = usage.input_tokens, usage.output_tokens
+    if not inputs and not outputs:
+        return None
+    return [ui.TokenUsage(input_tokens=inputs, output_tokens=outputs, total_tokens=usage.total_tokens)]

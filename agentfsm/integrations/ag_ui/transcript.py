@@ -1,0 +1,172 @@
+"""One run as AG-UI events, kept so that a client can read them at its own pace, and again.
+
+The protocol has no run that waits: it ends its run at a question, and starts another with the answer. So a transcript
+is in parts, one for each of those. It changes only inside the run's gate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ag_ui import core as ui
+from attrs import define, field
+
+from agentfsm.integrations.ag_ui import events
+from agentfsm.machine.records import Record, Usage
+from agentfsm.machine.step import StepKind
+from agentfsm.runtime.gate import Signal
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.limits import NO_USAGE
+from agentfsm.runtime.run import Run
+from agentfsm.runtime.step import Step
+
+
+@define(eq=False)
+class Part:
+    told: list[ui.BaseEvent] = field(factory=list)
+    ending: events.Ending | None = None
+    usage: Usage = NO_USAGE
+    readers: int = 0
+
+
+class Transcript(Observer):
+    def __init__(self, run: Run, request: ui.RunAgentInput, on_start: Callable[[], list[ui.BaseEvent]]) -> None:
+        self.run = run
+        self.gate = run._execution.gate
+        self.part = Part()
+        """The part that is being written."""
+        self.parts = {request.run_id: self.part}
+        """By the client's run id."""
+        self.changed = Signal()
+        self.message_ids = {message.id for message in request.messages}
+        self.calls: dict[str, str | None] = {}
+        """Each tool call's result, once it has one."""
+        self.asked: dict[str, Step] = {}
+        """Each step that has awaited an answer, by the id that the client knows its question by."""
+        self._on_start = on_start
+        self._taken = {call.id for m in request.messages for call in getattr(m, "tool_calls", None) or ()}
+        self._open: dict[Step, str | None] = {}
+        """With its tool call's id, if the client is shown it as one."""
+        self._speaking: dict[Step, str] = {}
+        self._message_id = events.wire_id("message", run.id)
+        self._streamed = False
+        self._state: dict[str, Any] = {}
+
+    def _add(self, *added: ui.BaseEvent) -> None:
+        self.part.told += added
+        changed, self.changed = self.changed, Signal()
+        changed.set()
+
+    # What the run does
+
+    def run_started(self, run: Run) -> None:
+        if run is self.run:
+            self._add(*self._on_start())
+            self._tell_state()
+
+    def recorded(self, record: Record, step: Step | None) -> None:
+        # A step has its result only after its last row, and the run's row for that comes next.
+        for closed in [each for each in self._open if each.closed]:
+            self._close(closed)
+        if step is None:
+            self._tell_state()
+        elif record.trigger in ("start", "ask", "replay") and self.part.ending is None:
+            self._begin(step, asks=record.trigger == "ask")
+
+    def streamed(self, step: Step, text: str) -> None:
+        if step.spec.kind is StepKind.MODEL and step in self._open and _is_outermost(step):
+            if step not in self._speaking:
+                self._speaking[step], self._streamed = events.wire_id("message", step.id), True
+                self._add(ui.TextMessageStartEvent(message_id=self._speaking[step], role="assistant"))
+            self._add(ui.TextMessageContentEvent(message_id=self._speaking[step], delta=text))
+
+    def run_ended(self, run: Run) -> None:
+        self._add()
+
+    def _tell_state(self) -> None:
+        state = {"state": str(self.run.state), "phase": self.run.phase}
+        if state != self._state:
+            self._state = state
+            self._add(ui.CustomEvent(name="agentfsm.state", value=state))
+
+    def _begin(self, step: Step, *, asks: bool) -> None:
+        call_id = self._open.setdefault(step, None)
+        if step.spec.kind is StepKind.MODEL and not asks:
+            if _is_outermost(step):
+                self._message_id, self._streamed = events.wire_id("message", step.id), False
+        elif call_id is None and (asks or _is_outermost(step)):
+            call_id = self._announce(step)
+        if asks and call_id is not None:
+            own_id = events.wire_id("question", f"{step.id}:{len(self.asked)}")
+            self.asked[call_id if events.is_client_tool(step) else own_id] = step
+        self._add()
+
+    def _announce(self, step: Step) -> str:
+        call_id = step.tool_call and step.tool_call.id
+        if not call_id or call_id in self._taken:  # Models reuse ids, and a client would take two calls for one.
+            call_id = events.wire_id("call", step.id)
+        self._taken.add(call_id)
+        self._open[step], self.calls[call_id] = call_id, None
+        self._add(
+            ui.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=step.name, parent_message_id=self._message_id),
+            ui.ToolCallArgsEvent(tool_call_id=call_id, delta=events.arguments_text(step)),
+            ui.ToolCallEndEvent(tool_call_id=call_id),
+        )
+        return call_id
+
+    def _close(self, step: Step) -> None:
+        if step.spec.kind is StepKind.MODEL:
+            self.part.usage += step.usage or Usage()
+            self._end_text(step, incomplete=step.record().incomplete)
+        if (call_id := self._open.pop(step)) is not None:
+            text = self.calls[call_id] = events.result_text(step)
+            self._add(events.tool_result(call_id, text))
+
+    def _end_text(self, step: Step, *, incomplete: bool = False) -> None:
+        if message_id := self._speaking.pop(step, None):
+            metadata = {"agentfsm": {"incomplete": True}} if incomplete else None
+            self._add(ui.TextMessageEndEvent(message_id=message_id, metadata=metadata))
+
+    # Ending a part
+
+    def questions(self) -> dict[str, tuple[Step, str]]:
+        """Those that are open, each with its step and the id of its tool call."""
+        latest = {step: id for id, step in self.asked.items()}
+        waiting = [step for step in latest if step.machine.state == "awaiting_input" and not step.interrupted]
+        return {latest[step]: (step, self._open[step] or "") for step in waiting}
+
+    def pause(self) -> None:
+        """Ends the part at its questions, unless a tool is still at work."""
+        questions = self.questions()
+        waiting = {work for step, _ in questions.values() for work in step.lineage()}
+        working = (step for step in self._open if step.machine.state == "running" and step not in waiting)
+        if questions and all(step.spec.kind is StepKind.MODEL for step in working):
+            for step in list(self._speaking):
+                self._end_text(step)
+            self._end_part(events.waiting_for(questions))
+            self.part = Part()
+
+    def finish(self, answer: object) -> None:
+        """The run has ended. An answer in text is sent now, unless the last model call has streamed its own."""
+        if self.part.ending is None and (outcome := self.run.outcome) is not None:
+            for step in list(self._open):
+                self._close(step)
+            if isinstance(answer, str) and answer and not self._streamed:
+                message_id = events.wire_id("answer", self.run.id)
+                self._add(
+                    ui.TextMessageStartEvent(message_id=message_id, role="assistant"),
+                    ui.TextMessageContentEvent(message_id=message_id, delta=answer),
+                    ui.TextMessageEndEvent(message_id=message_id),
+                )
+            self._end_part(events.ending_of(outcome))
+
+    def _end_part(self, ending: events.Ending) -> None:
+        ending.usage = events.token_usage(self.part.usage)
+        self.part.ending = ending
+        self._add()
+
+
+def _is_outermost(step: Step) -> bool:
+    """What happens inside a tool, such as another agent's talk, is not the conversation's."""
+    return not any(isinstance(work, Step) for work in step.parent.lineage())
