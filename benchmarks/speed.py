@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import subprocess
 import sys
 import time
@@ -88,7 +89,8 @@ async def waiting_bytes(peer, count=500):
 
 def import_seconds(module):
     code = f"import time; began = time.process_time(); import {module}; print(time.process_time() - began)"
-    return median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    cached = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    return median(float(subprocess.check_output([sys.executable, "-c", code], env=cached)) for _ in range(5))
 
 
 def row(title, figures, scale):

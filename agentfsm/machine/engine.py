@@ -30,7 +30,7 @@ class Edge(Transition):
         self.row = row
         self.row_id = row.id
         self.table = table
-        self.target = None if row.dest is None else table.get_state(row.dest)
+        self.target = row.dest
         self.tests: list[tuple[Any, bool]] = [(condition.func, condition.target) for condition in self.conditions]
 
     def execute(self, model: Any, facts: Any) -> bool:  # type: ignore[override]
@@ -43,8 +43,9 @@ class Edge(Transition):
 
 
 class _Event(transitions.Event):
-    def trigger(self, model: Any, facts: Any) -> Any:  # type: ignore[override]
-        for edge in self.transitions.get(model.state, ()):
+    def trigger(self, model: Any, facts: Any) -> Any:
+        edges: Any = self.transitions.get(model.state, ())
+        for edge in edges:
             if edge.execute(model, facts):
                 return edge
         return None
@@ -74,7 +75,7 @@ class Table(transitions.Machine):
         return table or vars(definition).setdefault("_table", Table(definition))
 
     def set_state(self, state: Any, model: Any = None) -> None:
-        model.state = state.value
+        model.state = state
 
 
 class Machine:

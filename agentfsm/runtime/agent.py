@@ -9,6 +9,7 @@ from typing import Any
 
 from agentfsm.machine.run import GRACEFUL_STOPS
 from agentfsm.machine.step import StepKind
+from agentfsm.runtime.admission import admit_child
 from agentfsm.runtime.errors import STOPPED_IN, Refused, RunStopped
 from agentfsm.runtime.execution import NO_VALUE, Execution
 from agentfsm.runtime.hosts import THREAD, Host
@@ -59,7 +60,7 @@ class Agent(Work):
         execution = self.execution
         if execution.machine.stop_reason is not None or execution.context is None:
             return
-        if execution.parent is not None and (change := execution.parent.admit_child(execution, self.caller_host)):
+        if execution.parent is not None and (change := admit_child(execution, self.caller_host)):
             change.then(partial(execution.gate.post, self._proceed))
         elif execution.machine.stop_reason is None:
             call, self._call = self._call, None

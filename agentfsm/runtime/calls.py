@@ -6,6 +6,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any
 
 from agentfsm.machine.step import StepKind
+from agentfsm.runtime.admission import admit, ask_to_start
 from agentfsm.runtime.errors import NoActiveRun, RunStopped
 from agentfsm.runtime.hosts import Host, async_host
 from agentfsm.runtime.spec import Spec
@@ -35,15 +36,15 @@ async def perform(
     while True:
         step = (Write if spec.kind is _WRITE else Step)(spec, caller, args, kwargs, host)
         with execution.gate:
-            change = execution.ask_to_start(step)
+            change = ask_to_start(step)
         try:
             while change is not None:
                 await host.wait(change)
                 with execution.gate:
-                    change = execution.admit(step)
+                    change = admit(step)
             if not step.closed:
                 step.dispatch()
-                await host.wait(step.reply)
+                await host.wait_for_spawned(step.reply)
         except BaseException:
             execution.gate.post(step.orphan)
             raise

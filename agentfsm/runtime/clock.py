@@ -72,7 +72,8 @@ class SystemClock:
             while self._new:
                 heapq.heappush(heap, self._new.popleft())
             if len(heap) >= sweep_at:
-                heap = sorted(timer for timer in heap if timer.callback)
+                heap = [timer for timer in heap if timer.callback]
+                heapq.heapify(heap)
                 sweep_at = 2 * len(heap) + _BATCH
             while heap and heap[0].when <= self.now():
                 _fire(heapq.heappop(heap))

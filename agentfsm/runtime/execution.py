@@ -1,4 +1,4 @@
-"""One attempt at a run: who may start a step, and what each stop does. Methods are called inside the gate."""
+"""One attempt at a run: what is open in it, and what each stop does. Methods are called inside the gate."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.engine import Edge, Machine
+from agentfsm.machine.engine import Machine
 from agentfsm.machine.records import Outcome
-from agentfsm.machine.run import RunMachine, RunState, turns_left
+from agentfsm.machine.run import RunMachine, RunState
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.clock import Timer
 from agentfsm.runtime.ending import Ending
@@ -23,7 +23,7 @@ from agentfsm.runtime.keeper import Keeper
 from agentfsm.runtime.limits import Budget, Meter
 from agentfsm.runtime.refusal import Drain
 from agentfsm.runtime.step import Step
-from agentfsm.runtime.work import Errand, Work
+from agentfsm.runtime.work import Work
 from agentfsm.store.protocol import Store
 
 if TYPE_CHECKING:
@@ -118,95 +118,9 @@ class Execution:
         )
 
     def fire(self, trigger: str) -> bool:
-        return self.took(self.machine.attempt(trigger))
+        return self.journal.note(self, self.machine.attempt(trigger))
 
-    def took(self, edge: Edge | None) -> bool:
-        if edge is None:
-            return False
-        self.journal.note(self, edge)
-        return True
-
-    # Starting and ending steps
-
-    def ask_to_start(self, step: Step) -> Signal | None:
-        step.number = self.root.steps_called = self.root.steps_called + 1
-        if not self.ended.done:
-            self.steps.append(step)
-        if step.spec.kind is _WRITE:
-            self.keep().ledger.calls[step] = None
-        return self.admit(step)
-
-    def admit(self, step: Step) -> Signal | None:
-        """Opens the step or skips it. If it must wait instead, this returns when to ask again."""
-        spec, machine, caller = step.spec, self.machine, step.parent
-        model = spec.kind is _MODEL
-        if step.closed or caller.interrupted:
-            step.skip()
-            return None
-        if (spec.needs or self.phase_machines) and machine.stop_reason is None and (objection := step.objection()):
-            self.notice_deadline()
-            step.skip(None if machine.stop_reason else objection)
-            return None
-        if (self.budgeted and self._limit_reached(model)) or not self.fire("start_model" if model else "start_tool"):
-            if (change := self._obstacle(caller, step.caller_host, model)) is None:
-                step.skip()
-            return change
-        step.admitted = True
-        self.open[step] = None
-        if caller is not self.agent:
-            caller.nested = caller.nested or {}
-            caller.nested[step] = None
-        if not model:
-            for execution in self.line:
-                execution.meter.tool_calls += 1
-                execution.writes += spec.kind is _WRITE
-        elif caller is self.agent or not any(work.absorbs for work in caller.lineage()):
-            self.rounds += 1
-        step.round = self.rounds
-        return None
-
-    def admit_child(self, child: Execution, host: Host) -> Signal | None:
-        """A child run counts as one open tool."""
-        caller = child.caller
-        assert caller is not None and child.agent is not None
-        if not caller.interrupted and self.fire("start_tool"):
-            self.children += (child,)
-            caller.nested = caller.nested or {}
-            caller.nested[child.agent] = None
-            return None
-        change = None if caller.interrupted else self._obstacle(caller, host, None)
-        if change is None:
-            child.inherit_stop()
-        return change
-
-    def _obstacle(self, caller: Work, host: Host, model: bool | None) -> Signal | None:
-        """Acts on what has refused a start. If it may pass, this returns when to ask again."""
-        self.notice_deadline()
-        if self.machine.stop_reason is not None:
-            return None
-        if self.machine.state == "reconciling":
-            waits_for_itself = any(isinstance(work, Errand) for work in caller.lineage())
-            return None if waits_for_itself else self.gate.next_change()
-        reached = None if model is None else self._limit_reached(model)
-        if reached is None:
-            self.root.renew_lease()
-            return self.gate.next_change()
-        execution, limit = reached
-        # Steps that were admitted within the limit get to start.
-        if not host.blocks_a_loop and any(step.machine.state == "pending" for step in execution.all_open()):
-            return self.gate.next_change()
-        execution.stop_gracefully("budget" if limit else "max_turns", limit)
-        return None
-
-    def _limit_reached(self, model: bool) -> tuple[Execution, str | None] | None:
-        """The outermost run that has no room for the step, with its budget's limit if it is not `max_turns`."""
-        for execution in reversed(self.line):
-            if model and not turns_left(execution.machine):
-                return execution, None
-            budget = execution.budget
-            if budget is not None and (limit := budget.reached(execution.meter, self.clock.now(), tool=not model)):
-                return execution, limit
-        return None
+    # Ending steps
 
     def step_closed(self, step: Step) -> None:
         if not step.admitted:
@@ -220,7 +134,7 @@ class Execution:
                 execution.writes -= 1
         elif kind is _MODEL and root.keeper is not None and step.machine.state == "succeeded":
             root.keeper.ledger.model_returned(step)
-        self.took(self.machine.end_step(model=kind is _MODEL))
+        self.journal.note(self, self.machine.end_step(model=kind is _MODEL))
         if root.questions:
             root.retime()
         if self.machine.stop_reason is not None:
@@ -236,7 +150,7 @@ class Execution:
         if child.uncertain:
             self.fire("uncertain_effect")
             self.end_lookup(known=False)
-        self.took(self.machine.end_step(model=False))
+        self.journal.note(self, self.machine.end_step(model=False))
         self.advance()
 
     def all_open(self) -> Iterator[Step]:
@@ -278,7 +192,7 @@ class Execution:
     def end_lookup(self, *, known: bool) -> None:
         edge = self.machine.end_lookup(known=known)
         self.machine.unknown = len(self.uncertain)
-        if self.took(edge) and not known:
+        if self.journal.note(self, edge) and not known:
             self.halt()
 
     # Stopping

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
@@ -43,6 +44,10 @@ class Host:
 
     def wait(self, signal: Signal) -> Awaitable[Any]:
         return _block(signal)
+
+    def wait_for_spawned(self, signal: Signal) -> Awaitable[Any]:
+        """Like `wait`, for a signal that a task which was spawned just now may set at once."""
+        return self.wait(signal)
 
     async def outlast(self, signal: Signal) -> None:
         """Waits, though the caller has been cancelled."""
@@ -115,14 +120,23 @@ class _Asyncio(Host):
         signal.then(partial(self._call, _wake, future))
         return future
 
-    async def outlast(self, signal: Signal) -> None:
-        import anyio
+    @types.coroutine
+    def wait_for_spawned(self, signal: Signal) -> Generator[Any, None, None]:
+        yield  # That task is ahead in the queue, so both get their turn in one pass of the loop.
+        if not signal.done:
+            yield from self.wait(signal).__await__()
 
-        # The shield keeps a cancel scope from spinning. A native cancel pierces it.
-        with anyio.CancelScope(shield=True):
-            while not signal.done:
-                with suppress(self._asyncio.CancelledError):
-                    await self.wait(signal)
+    async def outlast(self, signal: Signal) -> None:
+        try:
+            await self.wait(signal)
+        except self._asyncio.CancelledError:
+            import anyio
+
+            # A cancel scope cancels without end, and the shield stops that. A native cancel pierces it.
+            with anyio.CancelScope(shield=True):
+                while not signal.done:
+                    with suppress(self._asyncio.CancelledError):
+                        await self.wait(signal)
 
     def current_task(self) -> Any:
         return self._asyncio.current_task(self.loop)

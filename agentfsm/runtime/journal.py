@@ -76,7 +76,10 @@ class Journal:
     def __len__(self) -> int:
         return self._first + len(self._entries)
 
-    def note(self, execution: Execution, edge: Edge, step: Step | None = None) -> None:
+    def note(self, execution: Execution, edge: Edge | None, step: Step | None = None) -> bool:
+        """Whether a row was taken."""
+        if edge is None:
+            return False
         machine, entries = execution.machine, self._entries
         entry = (machine.clock(), execution, edge, step, machine.stop_reason, step is not None and step.machine.started)
         entries.append(entry)
@@ -90,6 +93,7 @@ class Journal:
         if self.on_entry is not None:
             self.on_entry()
         execution.gate.changed()
+        return True
 
     def since(self, position: int, execution: Execution) -> list[Record]:
         """The records of a run and its children, from `position` as far as they are still kept."""

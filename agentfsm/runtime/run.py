@@ -274,7 +274,7 @@ class Run:
             by = Actor.AGENT if (work := current_work()) and execution in work.execution.line else Actor.CALLER
             source = phases.state
             row = phases.fire(trigger, SimpleNamespace(**named_facts) if facts is None else facts, by=by)
-            execution.took(phases.edge(source, row))
+            execution.journal.note(execution, phases.edge(source, row))
             return phases.state
 
     async def checkpoint(self, value: Any) -> None:

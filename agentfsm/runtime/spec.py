@@ -120,4 +120,5 @@ def function_name(function: Any) -> str:
 
 
 def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(_underlying(function)).__call__)
+    function = _underlying(function)
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

@@ -98,10 +98,7 @@ class Step(Work):
         return any(isinstance(work, Step) or work.execution is not self.execution for work in self.nested or ())
 
     def fire(self, trigger: str) -> bool:
-        edge = self.machine.attempt(trigger)
-        if edge is not None:
-            self.execution.journal.note(self.execution, edge, self)
-        return edge is not None
+        return self.execution.journal.note(self.execution, self.machine.attempt(trigger), self)
 
     # Starting
 

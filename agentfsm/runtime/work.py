@@ -99,6 +99,8 @@ class Work:
                 if self.host is None:
                     return
         except BaseException as error:
+            if self.interrupted and not isinstance(error, Exception):
+                error.__traceback__ = None  # Our own cancel's frames would only keep the code's locals alive.
             self.exit(None, error)
         else:
             self.exit(value, None)
