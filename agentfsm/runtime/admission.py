@@ -38,6 +38,9 @@ def admit(step: Step) -> Signal | None:
     if (execution.budgeted and _limit_reached(execution, model)) or not execution.fire(trigger):
         if (change := _obstacle(caller, step.caller_host, model)) is None:
             step.skip()
+        elif step.caller_host.blocks_a_loop and any(each.needs_a_loop for each in execution.all_open()):
+            step.skip(step.would_block())
+            return None
         return change
     step.admitted = True
     execution.open[step] = None

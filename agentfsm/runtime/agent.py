@@ -77,8 +77,8 @@ class Agent(Work):
         execution, error = self.execution, self.error
         self.concluded = True
         if error is None and not self.abandoned:
-            self.finished = not self.refused and not self.interrupted
             execution.notice_deadline()
+            self.finished = not self.refused and not execution.ending
             execution.stop_hard("finish")
         elif error is None or execution.ending or (self.refused and execution.machine.stop_reason is not None):
             if isinstance(error, Exception):  # The stop has provoked it.

@@ -179,7 +179,8 @@ class Ending:
             execution.own_loop.release()
             execution.own_loop = None
         machine = execution.machine
-        if not machine.turns and execution.meter.tool_calls and execution.parent is None:
+        had_its_chance = machine.stop_reason in ("finish", "stop", "deadline", "budget")
+        if not machine.turns and execution.meter.tool_calls and execution.parent is None and had_its_chance:
             warn(execution, "tools ran but no model step did, so max_turns counted nothing. Wrap it in fsm.model.")
         execution.ended.set()
         tell(execution.observers, "run_ended", execution.run)

@@ -205,7 +205,13 @@ class _Trio(Host):
     def abandon(self, task: Any) -> None:
         # Otherwise each of its awaits raises at once, and a task that swallows them spins.
         if scopes := _trio_scopes.get(task):
-            self._call(partial(setattr, scopes[1], "shield", True))
+            self.spawn(partial(self._shield, scopes[1]))
+
+    async def _shield(self, scope: Any) -> None:
+        # Trio gives a cancel only to a task that waits, so one that is runnable first gets some turns to meet it.
+        for _ in range(4):
+            await self._trio.lowlevel.cancel_shielded_checkpoint()
+        scope.shield = True
 
 
 _trio_scopes: dict[Any, tuple[Any, Any]] = {}

@@ -77,7 +77,7 @@ class Run:
         phases: Definition | None = None,
     ) -> None:
         caller = current_work()
-        if caller is not None and caller.execution.machine.state == "completed":
+        if caller is not None and caller.execution.machine.state == "completed" and not caller.interrupted:
             caller = None
         execution = self._execution = Execution(
             self,

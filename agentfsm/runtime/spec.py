@@ -34,6 +34,8 @@ class Spec:
     """It is not `async def`, yet returns something to await."""
     streams: bool = False
     """It is a write that returns a stream, for which no stored result can stand."""
+    proven: bool = False
+    """A call of this write has returned, and so shown what kind of thing its caller expects."""
     timeout: float = inf
     needs: float = 0.0
     usage: Callable[[Any], Any] | None = None
@@ -74,7 +76,10 @@ def specify(kind: StepKind, function: Callable[..., Any], options: dict[str, Any
     if "name" not in given:
         given.update(name=function_name(function), identity=getattr(_underlying(function), "__qualname__", ""))
     # The async methods of SDK clients hide behind sync wrappers.
-    return Spec(function, kind, awaits=is_async(inspect.unwrap(function)), **given)
+    inner = inspect.unwrap(function)
+    lazy = inspect.isasyncgenfunction(inner)  # Also under `asynccontextmanager`.
+    streams = lazy or inspect.isgeneratorfunction(inner)
+    return Spec(function, kind, awaits=is_async(inner) or (lazy and inner is not function), streams=streams, **given)
 
 
 def _checked(option: str, value: Any) -> Any:

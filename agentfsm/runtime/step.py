@@ -13,7 +13,7 @@ from attrs import define, evolve, field
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import StepRecord, Usage
 from agentfsm.machine.step import OPEN_STATUSES, StepKind, StepMachine, StepStatus
-from agentfsm.runtime.errors import StepTimedOut, ToolNotAllowed, UncountedUsage
+from agentfsm.runtime.errors import StepError, StepTimedOut, ToolNotAllowed, UncountedUsage
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.journal import tell, warn
@@ -115,6 +115,14 @@ class Step(Work):
                     tools = ", ".join(allowed) or "no tools"
                     return ToolNotAllowed(f"{self.name} was not called: the phase {phases.state!r} allows {tools}.")
         return None
+
+    @property
+    def needs_a_loop(self) -> bool:
+        """New steps wait for it, and it can't go on while its loop is blocked."""
+        return False
+
+    def would_block(self) -> StepError:
+        return StepError(f"{self.name} was not started: a write is not settled yet. Call it again in a moment.")
 
     def outer_deadline(self) -> float:
         return self.parent.deadline

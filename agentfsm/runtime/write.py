@@ -24,7 +24,7 @@ from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.pump import is_stream
 from agentfsm.runtime.reconciliation import COMPENSATED, Reconciliation
-from agentfsm.runtime.spec import Spec
+from agentfsm.runtime.spec import Spec, function_name
 from agentfsm.runtime.step import Step
 from agentfsm.runtime.work import Work
 from agentfsm.store import operations
@@ -71,6 +71,10 @@ class Write(Step):
     def repeats(self, earlier: Write) -> bool:
         """Whether a framework is running the very same call of the model again."""
         return self.call_id is not None and self.call_id == earlier.call_id and self.same_turn(earlier)
+
+    @property
+    def needs_a_loop(self) -> bool:
+        return self.reconciling and not self.caller_host.blocks_a_loop
 
     def outer_deadline(self) -> float:
         return self.execution.machine.deadline
@@ -141,7 +145,9 @@ class Write(Step):
 
     def _when_worth_a_look(self, effect: Effect, done: Callable[[], None]) -> None:
         holder = self._keeper.ledger.holders.get(effect.idempotency_key)
-        if holder is not None and holder.held is not None:
+        if self.caller_host.blocks_a_loop and (holder is None or not holder.caller_host.blocks_a_loop):
+            self.skip(self.would_block())
+        elif holder is not None and holder.held is not None:
             self.execution.gate.next_change().then(done)
         else:
             self.execution.call_at(self.execution.clock.now() + _POLL, done)
@@ -214,12 +220,18 @@ class Write(Step):
             if self.machine.state != "pending":
                 return
             self.key = key
-            if self._action is Action.REPLAY and known and not self.spec.streams:
+            if self._action is Action.REPLAY and known and self._takes_a_value():
                 self.result = result
                 self.fire("replay")
                 self.close()
             else:
                 self.skip(AlreadyApplied(earlier, result))
+
+    def _takes_a_value(self) -> bool:
+        """A lambda can't be marked async, so one that is called on a loop may stand for something to await."""
+        spec = self.spec
+        unsure = self.caller_host.blocks_a_loop and not spec.proven and function_name(spec.function) == "<lambda>"
+        return not (spec.streams or (unsure and self.tool_call is None))
 
     def _decode(self, text: str | None) -> Any:
         data = None if text is None else json.loads(text)
@@ -245,7 +257,7 @@ class Write(Step):
         super().exit(value, error)
 
     def outlives_call(self, value: Any) -> bool:
-        self.spec.streams = is_stream(value, StepKind.WRITE)
+        self.spec.streams, self.spec.proven = is_stream(value, StepKind.WRITE), True
         return self.spec.streams
 
     def _declined(self) -> bool:
@@ -290,6 +302,8 @@ class Write(Step):
             if own:
                 self.result = verdict.result
                 self.fire("confirm")
+                if self.pump is not None and self.held is not None:  # The rest of the stream is lost.
+                    self.raises = AlreadyApplied(evolve(self.held, result=text), verdict.result)
             return self._settle(EffectStatus.CONFIRMED, text, verdict.result)
         if verdict is None:
             return self._settle(EffectStatus.UNCERTAIN)
@@ -334,10 +348,10 @@ class Write(Step):
     def delivered(self) -> None:
         super().delivered()
         ledger = self._keeper.ledger
-        if self.key is not None and self.machine.state == "succeeded":
-            ledger.received(self.key, self)
-        elif self.key is not None and isinstance(self.raises, AlreadyApplied):
+        if self.key is not None and isinstance(self.raises, AlreadyApplied):
             ledger.told(self.key, self)
+        elif self.key is not None and self.machine.state == "succeeded":
+            ledger.received(self.key, self)
         ledger.let_go(self)
 
     # Stopping
