@@ -1,6 +1,6 @@
 """What every integration shares. Each of them only connects this to one framework's seam."""
 
-from agentfsm.integrations.core.calls import Call, stop_at_turn_limit
+from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import History
 from agentfsm.integrations.core.policy import Declarations, Policy
 from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, ORDINARY_ERRORS, Result, as_text
@@ -15,5 +15,4 @@ __all__ = [
     "Policy",
     "Result",
     "as_text",
-    "stop_at_turn_limit",
 ]

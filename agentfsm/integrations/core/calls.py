@@ -6,24 +6,23 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from agentfsm.integrations.core.history import History, has_result
-from agentfsm.integrations.core.policy import Policy
+from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
-from agentfsm.runtime.calls import caller_of
 from agentfsm.runtime.decorators import as_step
 from agentfsm.runtime.errors import StepError
+from agentfsm.runtime.hosts import async_host
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
+from agentfsm.runtime.write import Write
 
 
-class Tool(TypedDict, total=False):
+class Tool(Annotations, total=False):
     """What the framework knows about a tool."""
 
     function: Callable[..., Any] | None
     """The user's own function, which may be decorated already."""
-    read_only: bool
-    idempotent: bool
 
 
 class Call:
@@ -75,6 +74,16 @@ class Call:
                     raise
                 raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
 
+    async def settle(self) -> None:
+        """Waits for its writes, which go on when their caller leaves."""
+        for step in self._tool_call.steps:
+            while step.began_write or isinstance(step, Write):
+                with step.execution.gate:
+                    if step.closed and not step.nested:
+                        break
+                    change = step.execution.gate.next_change()
+                await async_host().wait(change)
+
     def result(self) -> Result:
         """The truth about a call that gave the framework no result. So that it stays true, the call then starts nothing."""
         with self._tool_call.caller.execution.gate:
@@ -91,11 +100,3 @@ def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
     with suppress(ValueError):
         return {p.name: p.default for p in inspect.signature(function).parameters.values() if p.default is not p.empty}
     return {}
-
-
-def stop_at_turn_limit() -> None:
-    """The framework has reached its own limit. Let its error pass, and the run ends in `max_turns`."""
-    caller = caller_of("A guarded agent")
-    with caller.execution.gate:
-        caller.execution.stop_gracefully("max_turns")
-        caller.refused = True

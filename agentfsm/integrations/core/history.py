@@ -15,7 +15,7 @@ History = Callable[[], Iterable[tuple[str | None, Any]]]
 """Gives the call id and content of each tool result, the oldest first. It is called rarely, and on any thread."""
 
 _NOTATION = re.compile(r"\\[nrt]|\b\w+\(")
-_FILLERS = {"none", "null", "result"}
+_FILLERS = {"none", "null", "result", "type", "text", "input_text"}
 
 
 def has_result(history: History, effect: Effect) -> bool:
@@ -27,7 +27,7 @@ def has_result(history: History, effect: Effect) -> bool:
 
 
 def _words(content: Any) -> set[str]:
-    """What is left of a value whether a framework shows it as JSON, as a `repr`, or under the key `result`."""
+    """What is left of a value whether a framework shows it as JSON, as a `repr`, as a text part, or under the key `result`."""
     if isinstance(content, str):
         with suppress(ValueError, RecursionError):
             content = json.loads(content)

@@ -27,6 +27,13 @@ class Declarations(TypedDict, total=False):
     model: ModelOptions
 
 
+class Annotations(TypedDict, total=False):
+    """What a tool says of itself."""
+
+    read_only: bool
+    idempotent: bool
+
+
 class Policy:
     def __init__(
         self,
@@ -73,11 +80,17 @@ class Policy:
             raise ValueError(f"{name} is decorated with fsm.{spec.kind}, and declared otherwise. Keep one of the two.")
         return spec is not None
 
+    def is_write(self, name: str, *, read_only: bool = False) -> bool:
+        return self._declaration(name, read_only)[0] is StepKind.WRITE
+
+    def _declaration(self, name: str, read_only: bool) -> _Declared:
+        return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
+
     def spec(
         self, name: str, function: Callable[..., Any], *, read_only: bool = False, idempotent: bool = False
     ) -> Spec:
         """`read_only` and `idempotent` are the tool's own annotations. What the user has declared comes first."""
-        kind, options = self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
+        kind, options = self._declaration(name, read_only)
         if idempotent and kind is StepKind.WRITE:
             options = {"idempotent": True, **options}
         spec = specify(kind, function, {"name": name, **options})

@@ -1,0 +1,153 @@
+"""For an MCP client: the tools of its server become steps."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from jsonschema import SchemaError, ValidationError, validate
+from mcp import Client, ClientSession, MCPError, types
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from agentfsm.integrations.core import Policy, as_text
+from agentfsm.integrations.core.policy import Annotations, Reads, Writes
+from agentfsm.machine.effects import NotApplied
+from agentfsm.runtime.context import current_step
+from agentfsm.runtime.decorators import as_step
+from agentfsm.runtime.errors import StepError
+
+__all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
+
+IDEMPOTENCY_KEY = "agentfsm/idempotency-key"
+"""Where a server finds a write's key in the request's `_meta`."""
+
+_REJECTED = (types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+
+
+class ToolFailed(StepError):
+    """The server answered with `isError`. That doesn't say how far a write got, unless it is in `not_applied=`."""
+
+    def __init__(self, result: types.CallToolResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return _text(self.result)
+
+
+def guard(
+    client: Client | ClientSession, /, *, trusted: bool = False, reads: Reads = (), writes: Writes = ()
+) -> GuardedClient:
+    """Use what this returns in place of `client`. Only a `trusted` server's annotations count as declarations."""
+    if not isinstance(client, Client | ClientSession):
+        raise TypeError(f"guard takes an mcp.Client or an mcp.ClientSession, not {type(client).__name__}.")
+    if not isinstance(trusted, bool):
+        raise TypeError(f"trusted must be True or False, not {trusted!r}.")
+    policy = Policy("mcp.guard(client, {})", "await fsm.Run().execute(your_agent, ...)", reads=reads, writes=writes)
+    return GuardedClient(client, policy, trusted)
+
+
+class GuardedClient:
+    """All but `call_tool` is the client's own."""
+
+    def __init__(self, client: Client | ClientSession, policy: Policy, trusted: bool) -> None:
+        self._client, self._policy, self._trusted = client, policy, trusted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any
+    ) -> types.CallToolResult:
+        self._policy.caller()
+
+        async def call(**arguments: Any) -> types.CallToolResult:
+            return await self._send(tool, arguments, *args, **options)
+
+        # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
+        if (tool := (await self._tools()).get(name)) is None:
+            return _error(f"There is no tool called {name}.")
+        try:
+            return await self._step(tool, call)(**arguments or {})  # type: ignore[no-any-return]
+        except ToolFailed as failure:
+            return failure.result
+        except Misfit as misfit:
+            return _error(str(misfit))
+
+    async def functions(self) -> dict[str, Callable[..., Awaitable[str]]]:
+        """Each tool as a step that takes keywords and returns text, for `openai.Tools` and `anthropic.Tools`."""
+
+        async def call(tool: types.Tool, /, **arguments: Any) -> str:
+            return _text(await self._send(tool, arguments))
+
+        return {name: self._step(tool, partial(call, tool)) for name, tool in (await self._tools()).items()}
+
+    async def _tools(self) -> dict[str, types.Tool]:
+        tools: dict[str, types.Tool] = {}
+        cursors: list[str | None] = [None]
+        while True:
+            if isinstance(self._client, Client):
+                page = await self._client.list_tools(cursor=cursors[-1])
+            else:
+                page = await self._client.list_tools(params=types.PaginatedRequestParams(cursor=cursors[-1]))
+            tools.update((tool.name, tool) for tool in page.tools)
+            if page.next_cursor in cursors:
+                return tools
+            cursors.append(page.next_cursor)
+
+    def _step(self, tool: types.Tool, call: Callable[..., Any]) -> Callable[..., Any]:
+        return as_step(self._policy.spec(tool.name, call, **self._annotations(tool)))
+
+    def _annotations(self, tool: types.Tool) -> Annotations:
+        return declared_by(tool.annotations if self._trusted else None)
+
+    async def _send(
+        self, tool: types.Tool, arguments: dict[str, Any], /, *args: Any, **options: Any
+    ) -> types.CallToolResult:
+        if self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"]):
+            check_arguments(tool.name, tool.input_schema, arguments)
+            options["meta"] = {**(options.get("meta") or {}), IDEMPOTENCY_KEY: current_step().idempotency_key}
+        return await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
+
+
+class Misfit(NotApplied):
+    """The call was turned down before its tool ran."""
+
+
+def check_arguments(name: str, schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    """A server reports bad arguments just as it does a failure halfway, which would leave a write uncertain."""
+    try:
+        with suppress(SchemaError, Unresolvable):
+            validate(arguments, schema, registry=Registry())  # An empty registry fetches no `$ref`.
+    except ValidationError as error:
+        raise Misfit(f"{name} was not called, as its arguments don't fit: {error.json_path}: {error.message}") from None
+
+
+async def answer_of(request: Awaitable[types.CallToolResult]) -> types.CallToolResult:
+    try:
+        result = await request
+    except MCPError as error:
+        if error.code in _REJECTED:
+            raise Misfit(f"The server rejected the call: {error.message}") from error
+        raise
+    if result.is_error:
+        raise ToolFailed(result)
+    return result
+
+
+def declared_by(annotations: types.ToolAnnotations | None) -> Annotations:
+    annotations = annotations or types.ToolAnnotations()
+    return {"read_only": bool(annotations.read_only_hint), "idempotent": bool(annotations.idempotent_hint)}
+
+
+def _error(text: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
+
+
+def _text(result: types.CallToolResult) -> str:
+    if not result.content:
+        return as_text(result.structured_content)
+    return "\n".join(part.text if part.type == "text" else part.model_dump_json() for part in result.content)

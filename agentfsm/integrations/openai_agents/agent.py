@@ -1,0 +1,108 @@
+"""A guarded copy of an agent, and of each agent that it can reach."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from agents import Agent, FunctionTool, Handoff, Model, RunContextWrapper, Tool
+from agents.mcp import MCPServer
+
+from agentfsm.integrations.core import Policy
+from agentfsm.integrations.openai_agents.model import Models
+from agentfsm.integrations.openai_agents.tools import guarded_tool
+from agentfsm.integrations.openai_agents.turns import current_turns
+
+A = TypeVar("A", bound=Agent[Any])
+
+_MARK = "_agentfsm_guarded"
+
+
+class Guard:
+    def __init__(self, policy: Policy, trusted: tuple[MCPServer, ...]) -> None:
+        self.policy = policy
+        self.models = Models(policy)
+        self._trusted = trusted
+        self._classes: dict[type, type] = {}
+        self._copies: dict[int, tuple[object, Any]] = {}
+
+    def agent(self, agent: A) -> A:
+        """Always the same copy, as the SDK tells agents apart by identity. One with a guard of its own keeps it."""
+        if isinstance(agent, Guarded):
+            return agent
+        key, cls = id(agent), type(agent)
+        if key not in self._copies:
+            if cls not in self._classes:  # The guard is on the class, so that `clone` keeps it.
+                self._classes[cls] = type(cls.__name__, (Guarded, cls), {"_guard": self})
+            guarded: Any = object.__new__(self._classes[cls])
+            vars(guarded).update(vars(agent), tools=list(agent.tools), handoffs=list(agent.handoffs))
+            self._copies[key] = weakref.ref(agent, lambda _: self._copies.pop(key)), guarded
+        return self._copies[key][1]  # type: ignore[no-any-return]
+
+    def tool(self, tool: Tool) -> Tool:
+        guarded = guarded_tool(tool, self.policy, self._trusted)
+        if isinstance(guarded, FunctionTool) and guarded._agent_instance is not None:
+            guarded._agent_instance = self.agent(guarded._agent_instance)  # A saved `RunState` finds it here.
+        return _marked(guarded)
+
+    def handoff(self, handoff: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
+        if isinstance(handoff, Agent):
+            return self.agent(handoff)
+
+        async def on_invoke_handoff(context: RunContextWrapper[Any], arguments: str) -> Any:
+            return self.agent(await handoff.on_invoke_handoff(context, arguments))
+
+        guarded = copy.copy(handoff)
+        guarded.on_invoke_handoff = on_invoke_handoff
+        if handoff._agent_ref and isinstance(target := handoff._agent_ref(), Agent):
+            guarded._agent_ref = weakref.ref(self.agent(target))
+        return _marked(guarded)
+
+
+def _marked(value: Any) -> Any:
+    setattr(value, _MARK, True)
+    return value
+
+
+def _guarded_list(name: str, guarding: Callable[[Guard, Any], Any]) -> property:
+    """Its items are guarded as it is read: agents may form a cycle, and be given more tools at any time."""
+
+    def get(agent: Guarded) -> list[Any]:
+        items: list[Any] = vars(agent)[name]
+        for index, item in enumerate(items):
+            if not hasattr(item, _MARK):
+                items[index] = guarding(agent._guard, item)
+        return items
+
+    def put(agent: Guarded, items: list[Any]) -> None:
+        if items is not vars(agent).get(name):
+            vars(agent)[name] = copy.copy(items)
+
+    return property(get, put)
+
+
+class Guarded:
+    """Comes before the agent's own class."""
+
+    _guard: ClassVar[Guard]
+    _agentfsm_guarded = True
+
+    tools = _guarded_list("tools", Guard.tool)
+    handoffs = _guarded_list("handoffs", Guard.handoff)
+
+    @property
+    def model(self) -> Model | str | None:
+        model = vars(self)["model"] = self._guard.models.guarded(vars(self)["model"])
+        return model
+
+    @model.setter
+    def model(self, model: Model | str | None) -> None:
+        vars(self)["model"] = model
+
+    async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+        """The SDK asks before each model call, so this also finds a runner that would go round the guard."""
+        self._guard.policy.caller()
+        current_turns()
+        return [self._guard.tool(tool) for tool in await super().get_mcp_tools(run_context)]  # type: ignore[misc]

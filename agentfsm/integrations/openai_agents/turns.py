@@ -1,0 +1,119 @@
+"""The turns of one call of the SDK's runner. The SDK erases a turn that is cut short, so this puts it in the session."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from agents import FunctionTool, ItemHelpers, ModelResponse, RunResultStreaming, Session, Usage, UserError
+from openai.types.responses import ResponseFunctionToolCall
+
+from agentfsm.integrations.core import NEVER_STARTED, Call, Policy, Result
+from agentfsm.integrations.core.loop import part
+from agentfsm.runtime.execution import Execution
+
+TURNS: ContextVar[Turns | None] = ContextVar("agentfsm.turns", default=None)
+
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_UNCHECKED = Result("This call finished. Its result is withheld, because the run stopped before it was checked.", True)
+
+
+def current_turns() -> Turns:
+    turns = TURNS.get()
+    if turns is None:
+        raise UserError(
+            "This agent is guarded, so it must be run by agents.Runner. If you call set_default_agent_runner, call it "
+            "before openai_agents.guard."
+        )
+    return turns
+
+
+class Turns:
+    reply: Sequence[Any] = ()
+    """The output of the turn's model call, once it is whole."""
+    streamed: RunResultStreaming | None = None
+    _input: Any = ()
+    _mending: asyncio.Task[None] | None = None
+
+    def __init__(self, execution: Execution, session: Session | None) -> None:
+        self._execution, self._session = execution, session
+        self._calls: dict[str | None, tuple[Call, ResponseFunctionToolCall | None, FunctionTool | None]] = {}
+
+    def begin(self, input: Any) -> None:
+        """The SDK has saved the turn before."""
+        self._input, self.reply, self._calls = input, (), {}
+
+    def call(
+        self,
+        policy: Policy,
+        name: str,
+        call_id: str | None,
+        request: ResponseFunctionToolCall | None = None,
+        tool: FunctionTool | None = None,
+    ) -> Call:
+        call = Call(policy, name, call_id, self._history)
+        self._calls[call_id] = call, request, tool
+        return call
+
+    def _history(self) -> Iterable[tuple[str, Any]]:
+        items = () if isinstance(self._input, str) else self._input
+        return [(part(item, "call_id"), part(item, "output")) for item in items if part(item, "type") in _OUTPUTS]
+
+    def saved(self) -> None:
+        """The SDK has ended in its own time."""
+        self.begin(())
+
+    async def mend(self) -> None:
+        """Happens once, and goes on if its caller is cancelled."""
+        if self._mending is None and self._calls and self._session is not None:
+            self._mending = asyncio.create_task(self._mend(self._session))
+        if self._mending is not None:
+            await asyncio.shield(self._mending)
+
+    async def _mend(self, session: Session) -> None:
+        streamed = self.streamed
+        task = None if streamed is None else streamed.run_loop_task
+        if streamed and task and task.done() and not task.cancelled() and not task.exception():
+            if streamed._cancel_mode != "immediate":
+                return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._execution.grace / 2):
+                for call, _, _ in list(self._calls.values()):
+                    await call.settle()
+                if task is not None:
+                    await asyncio.wait([task])
+        turn = self._turn()
+        outputs = [self._output(item) for item in turn if item.get("type") in _CALLS]
+        # After a tool's error, or to ask for approval, the SDK has saved a part of the turn.
+        stored = {_key(item) for item in await session.get_items(limit=2 * len(turn) + _SLACK)}
+        if any(_key(item) in stored for item in turn if "call_id" in item):
+            turn = [item for item in turn if "call_id" in item]
+        if missing := [item for item in (*turn, *outputs) if "call_id" not in item or _key(item) not in stored]:
+            await session.add_items(missing)
+
+    def _turn(self) -> list[Any]:
+        """A turn that goes on after an approval has calls but no reply."""
+        replied = {part(item, "call_id") for item in self.reply}
+        others = [request for id, (_, request, _) in self._calls.items() if request and id not in replied]
+        return ModelResponse([*self.reply, *others], Usage(), None).to_input_items()
+
+    def _output(self, item: Any) -> Any:
+        call, request, tool = self._calls.get(item["call_id"], (None, None, None))
+        result = NEVER_STARTED if call is None else call.result()
+        if tool is not None and request is not None and not result.is_error:
+            if not tool.tool_output_guardrails:
+                return ItemHelpers.tool_call_output_item(request, result.value)
+            result = _UNCHECKED
+        return {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.text}
+
+
+_SLACK = 256
+"""More items than one reply has."""
+
+
+def _key(item: Any) -> tuple[str | None, str | None]:
+    return part(item, "type"), part(item, "call_id")
