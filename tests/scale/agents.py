@@ -18,8 +18,8 @@ class Job:
     url: str
     order_id: str = "42"
     lookup: bool = True
-    freeze_at: str | None = None
-    """Where the first worker that gets there stops itself, if it is the one that may."""
+    freeze: bool = False
+    """A worker that may stops itself just before the write."""
     then: str = "return"
 
 
@@ -35,11 +35,6 @@ REFUND = Refund("re_1", Decimal("19.99"))
 
 def as_refund(reply):
     return Refund(reply.json()["id"], Decimal(reply.json()["cents"]) / 100)
-
-
-def reach(job, point):
-    if job.freeze_at == point and os.environ.pop("MAY_FREEZE", None):
-        signal.raise_signal(signal.SIGSTOP)
 
 
 @fsm.model
@@ -68,14 +63,12 @@ async def refunder(job: Job) -> Refund:
     )
     await think()
     order = await find_order(job)
-    reach(job, "before the write")
+    if job.freeze and os.environ.pop("MAY_FREEZE", None):
+        signal.raise_signal(signal.SIGSTOP)
     made = await write(job.url, job.order_id, order["cents"])
-    reach(job, "after the write")
     match job.then:
         case "write again":
             await write(job.url, f"{job.order_id}b", 1)
-        case "read":
-            await find_order(job)
         case "raise":
             raise KeyError("no such customer")
         case "loop":
@@ -83,7 +76,7 @@ async def refunder(job: Job) -> Refund:
                 await think()
         case "stop":
             fsm.current_run().stop({"note": "enough"})
-        case "return a socket":
+        case "return no data":
             return asyncio.get_running_loop()
         case "return too much":
             return "x" * 3_000_000

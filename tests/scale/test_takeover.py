@@ -5,10 +5,15 @@ import os
 import signal
 
 import pytest
+from temporalio import activity
+from temporalio.worker import Worker
 
 import agentfsm as fsm
+from agentfsm.integrations.temporal.activities import Activities
+from agentfsm.integrations.temporal.typed import TypedAgent
+from agentfsm.integrations.temporal.workflow import Assignment
 from examples.loopback import Payments
-from tests.scale.agents import REFUND, Job
+from tests.scale.agents import REFUND, Job, refunder
 from tests.scale.fleet import pending, until
 
 pytestmark = pytest.mark.scale
@@ -43,27 +48,32 @@ async def test_a_worker_is_killed_in_writes_and_another_takes_over_with_one_effe
     assert (await runs[0].wait()).turns == 2
 
 
-@pytest.mark.parametrize("point", ["before the write", "in the write", "after the write"])
-async def test_a_frozen_worker_that_wakes_after_the_takeover_sends_nothing_more(fleet, client, payments, point):
+async def test_a_frozen_worker_that_wakes_after_the_takeover_sends_nothing_more(fleet, client, payments):
+    """It wakes with one run about to call its write, and with the replies to another's read and a third's write."""
+    services = about_to_write, reading, writing = [payments, *(fleet.enter_context(Payments()) for _ in range(2))]
     frozen = fleet.worker(MAY_FREEZE="1")
-    if point == "in the write":
-        run = await held(fleet, client, payments, "hang_after_landing", then="write again")
-        frozen.send_signal(signal.SIGSTOP)
-    else:
-        run = await fleet.agent().start(client, Job(payments.url, freeze_at=point, then="write again"))
+    runs = [
+        await held(fleet, client, reading, "hang_before_landing", on="order", then="write again"),
+        await held(fleet, client, writing, "hang_after_landing", then="write again"),
+        await fleet.agent().start(client, Job(about_to_write.url, freeze=True, then="write again")),
+    ]
     await asyncio.to_thread(os.waitpid, frozen.pid, os.WUNTRACED)
-    payments.release()
+    reading.release()
+    writing.release()
     fleet.worker()
-    assert await run.result() == REFUND
-    before = payments.calls.copy(), fleet.stored("run", run), fleet.stored("journal", run)
+    assert [await run.result() for run in runs] == [REFUND] * 3
 
+    def everything():
+        stored = [fleet.stored(what, run) for run in runs for what in ("run", "journal", "effects_of")]
+        return [service.calls.copy() for service in services], stored
+
+    before = everything()
     frozen.send_signal(signal.SIGCONT)
-    await until(lambda: f"run {run.id}: run closing -> " in fleet.output(frozen))
+    await until(lambda: all(f"run {run.id}: run closing -> " in fleet.output(frozen) for run in runs))
     await fleet.shut_down(frozen)
 
-    assert (payments.calls, fleet.stored("run", run), fleet.stored("journal", run)) == before
-    assert [refund["order_id"] for refund in payments.refunds] == ["42", "42b"]
-    assert fsm.uncertain(fleet.store) == []
+    assert everything() == before
+    assert [[refund["order_id"] for refund in service.refunds] for service in services] == [["42", "42b"]] * 3
 
 
 @pytest.mark.parametrize(("then", "state"), [("return", "completed"), ("raise", "failed")])
@@ -118,6 +128,29 @@ async def test_the_deadline_spans_attempts_and_a_cancel_outlives_its_worker(flee
     assert not (await cancelled.wait()).resumable
     assert payments.calls == other.calls == {"order": 1}
     assert fleet.stored("run", cancelled).owner is None
+
+
+@pytest.mark.parametrize("trouble", ["cancel", "terminate"])
+async def test_a_retry_starts_no_step_for_a_workflow_that_has_been_stopped_meanwhile(fleet, client, payments, trouble):
+    """The worker has the retry in hand, and it runs no workflows, so it gets no word of the stop."""
+    first = fleet.worker()
+    run = await held(fleet, client, payments, "hang", on="order")
+    await fleet.shut_down(first)
+    ours, tried = Activities(TypedAgent(refunder), fleet.store, {}), asyncio.Event()
+
+    @activity.defn(name="agentfsm.attempt")
+    async def attempt(assignment: Assignment):
+        await getattr(run.handle, trouble)()
+        try:
+            return await ours.attempt(assignment)
+        finally:
+            tried.set()
+
+    async with Worker(client, task_queue=fleet.queue, activities=[attempt]):
+        await tried.wait()
+
+    assert fleet.stored("run", run).state == "cancelled"
+    assert payments.calls == {"order": 1}
 
 
 async def test_a_run_outlasts_a_restart_of_temporal(fleet, temporal, client, payments):

@@ -67,7 +67,7 @@ async def test_the_value_of_a_graceful_stop_is_the_answer(pair, client, payments
     assert await run.result() == {"note": "enough"}
 
 
-@pytest.mark.parametrize(("then", "why"), [("return a socket", "no JSON form"), ("return too much", "the limit is")])
+@pytest.mark.parametrize(("then", "why"), [("return no data", "no JSON form"), ("return too much", "the limit is")])
 async def test_an_answer_that_cannot_travel_does_not_hide_the_outcome(pair, client, payments, then, why):
     error = await stopped(await pair.agent().start(client, Job(payments.url, then=then)), fsm.RunStopped)
     assert error.outcome.state == "completed"

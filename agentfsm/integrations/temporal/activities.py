@@ -85,6 +85,7 @@ class Activities:
                 run = Run(id=assignment.run_id, store=self._store, conversation=conversation, **limits)
             else:
                 run = await asyncio.to_thread(partial(Run.resume, found.id, store=self._store, **limits))
+            await _heed_workflow(run)
             outcome, report = await _execute(run, call)
             if first and isinstance(outcome.error, RunExists) and not outcome.stored:
                 raise _refusal(outcome.error)
@@ -142,12 +143,19 @@ async def _beat() -> None:
 
 
 def _was_cut_short(tx: Transaction, run: StoredRun) -> bool:
-    """Its worker died or handed it over, or it has got its verdicts.
-
-    Any other ending stands, even for a retry that a frozen worker begins long after the workflow has ended.
-    """
+    """Its worker died or handed it over, or it has got its verdicts. Any other ending stands."""
     reviewed = run.state == "effect_uncertain" and not operations.uncertain_of(tx, run.id)
     return reviewed or run.stop_reason in ("owner_lost", "cancel")
+
+
+async def _heed_workflow(run: Run) -> None:
+    """The task may be old. A cancel that was sent while no worker was up must not lose a race with it."""
+    handle = activity.client().get_workflow_handle(run.id, run_id=activity.info().workflow_run_id)
+    workflow = await handle.describe()
+    if workflow.close_time is not None:
+        raise _again("The workflow has ended.")
+    if workflow.raw_description.workflow_extended_info.cancel_requested:
+        run.cancel()
 
 
 async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:

@@ -15,7 +15,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
 from agentfsm.integrations.temporal.typed import TypedAgent
-from agentfsm.integrations.temporal.workflow import MEMO, WORKFLOW, Report, Request, RunWorkflow
+from agentfsm.integrations.temporal.workflow import HEARTBEAT_TIMEOUT, MEMO, WORKFLOW, Report, Request, RunWorkflow
 from agentfsm.machine.codec import from_data
 from agentfsm.machine.records import Outcome
 from agentfsm.runtime.errors import STOPPED_IN, RunStopped
@@ -78,9 +78,15 @@ class TemporalAgent(Generic[T]):
             None if conversation is None else text("conversation", conversation),
             None if self._deadline == inf else self._deadline,
         )
-        once = WorkflowIDReusePolicy.REJECT_DUPLICATE
         try:
-            await client.start_workflow(WORKFLOW, request, id=id, task_queue=self.task_queue, id_reuse_policy=once)
+            await client.start_workflow(
+                WORKFLOW,
+                request,
+                id=id,
+                task_queue=self.task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                task_timeout=HEARTBEAT_TIMEOUT,
+            )
         except WorkflowAlreadyStartedError:
             raise RunExists(f"Temporal already has a run {id!r}. Give this one another id, or use attach.") from None
         return self.attach(client, id)

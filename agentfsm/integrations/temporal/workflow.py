@@ -21,7 +21,7 @@ MEMO = "agentfsm.report"
 """A workflow that ends as cancelled has neither a result nor details, so its report is in this memo."""
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=4)
-"""Just short of the lease, which a retry has to wait out anyway."""
+"""A worker that is silent for this long has gone. It is just short of the lease, which a retry waits out anyway."""
 _NO_LIMIT = timedelta(days=3650)
 _STORE_CALL = timedelta(seconds=30)
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=3))
