@@ -1,0 +1,171 @@
+"""A SQLite store: what a durable write costs, how soon a cancel by id arrives, and the command on 100,000 runs."""
+
+import asyncio
+import multiprocessing
+import os
+import random
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import mean, median
+
+import agentfsm as fsm
+from agentfsm.store.protocol import StoredRun
+from benchmarks.measure import table
+
+WRITES = 2000
+CANCELS = 100
+RUNS = 100_000
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def ms(seconds: float, digits: int = 0) -> str:
+    return f"{seconds * 1000:.{digits}f} ms"
+
+
+@fsm.write
+async def save(number: int) -> dict:
+    return {"id": number}
+
+
+@fsm.model
+async def think() -> None:
+    """It takes no time."""
+
+
+async def write_times(path: Path, *, after_a_turn: bool) -> list[float]:
+    async def agent():
+        await think()
+        for number in range(WRITES):
+            if after_a_turn:
+                await think()
+            began = time.perf_counter()
+            await save(number)
+            times.append(time.perf_counter() - began)
+
+    times: list[float] = []
+    with fsm.open_store(path) as store:
+        await fsm.Run(store=store, max_turns=None).execute(agent)
+    return times
+
+
+def commit_times(path: Path) -> list[float]:
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE t (x)")
+        return [seconds(lambda: connection.execute("INSERT INTO t VALUES (1)")) for _ in range(WRITES)]
+
+
+def writes(folder: Path) -> None:
+    timings = {
+        "one bare SQLite commit that waits for the disk": commit_times(folder / "bare.db"),
+        "`fsm.write`, one after another": asyncio.run(write_times(folder / "a.db", after_a_turn=False)),
+        "`fsm.write`, each after a model call": asyncio.run(write_times(folder / "b.db", after_a_turn=True)),
+    }
+    rows = ([name, ms(median(times), 2), ms(mean(times), 2)] for name, times in timings.items())
+    table([f"Elapsed, of {WRITES:,}", "median", "mean"], rows)
+
+
+def be_cancelled(path: Path, pipe) -> None:
+    """Reports when each run is inside its read, and then when that read was interrupted."""
+
+    @fsm.read
+    async def wait():
+        try:
+            pipe.send(None)
+            await asyncio.sleep(60)
+        finally:
+            pipe.send(time.time())
+
+    async def agent():
+        await think()
+        await wait()
+
+    store = fsm.open_store(path)
+    for number in range(CANCELS):
+        with suppress(fsm.RunCancelled):
+            fsm.Run(id=str(number), store=store).execute_sync(agent)
+
+
+def cancels(folder: Path) -> None:
+    path, processes, delays = folder / "cancels.db", multiprocessing.get_context("spawn"), []
+    ours, theirs = processes.Pipe()
+    with fsm.open_store(path) as store:
+        worker = processes.Process(target=be_cancelled, args=(path, theirs))
+        worker.start()
+        theirs.close()
+        for number in range(CANCELS):
+            ours.recv()
+            time.sleep(random.uniform(0.03, 0.1))  # Out of step with the worker's polling.
+            asked = time.time()
+            fsm.cancel(str(number), store=store)
+            delays.append(ours.recv() - asked)
+        worker.join()
+    row = [
+        "from calling `fsm.cancel` to the step's interruption in another process",
+        ms(median(delays)),
+        ms(max(delays)),
+    ]
+    table([f"Cancel by id, of {CANCELS}", "median", "worst"], [row])
+
+
+def fill(path: Path) -> None:
+    """Each run has a write and a real run's journal. The oldest hundred are uncertain."""
+
+    async def agent():
+        await think()
+        await save(0)
+
+    with fsm.open_store(path) as store:
+        fsm.Run(id="first", store=store).execute_sync(agent)
+        with store.transaction() as tx:
+            journal = tx.journal("first")
+            for number in range(RUNS):
+                id, at, doubted = os.urandom(8).hex(), tx.now - RUNS + number, number < 100
+                state, status = ("effect_uncertain", "uncertain") if doubted else ("completed", "confirmed")
+                tx.put_run(StoredRun(id=id, state=state, created_at=at, updated_at=at))
+                effect = {"run_id": id, "scope": id, "sent_at": at, "updated_at": at, "seen_at": at}
+                tx.put_effect(
+                    fsm.Effect(idempotency_key=id, tool_name="save", status=fsm.EffectStatus(status), **effect)
+                )
+                tx.append(id, journal)
+
+
+def commands(folder: Path) -> None:
+    path, command = folder / "many.db", Path(sys.executable).with_name("agentfsm")
+    fill(path)
+    (folder / "agent.py").write_text("def main(): pass\n")
+    environment = {**os.environ, "AGENTFSM_STORE": str(path)}
+
+    def took(*words: object, times: int = 7) -> str:
+        def call() -> None:
+            subprocess.run(list(map(str, words)), cwd=folder, env=environment, capture_output=True, check=True)
+
+        return ms(median(seconds(call) for _ in range(times)))
+
+    lines = ["--help", "run agent.py:main", "runs", "runs --state effect_uncertain", "review", "show first"]
+    rows = [[f"`agentfsm {line}`", took(command, *line.split())] for line in lines]
+    rows.append(["`agentfsm prune --older-than 0`, once", took(command, "prune", "--older-than", 0, times=1)])
+    table(
+        [f"With {RUNS:,} stored runs", "median of 7"], [["`python -c pass`", took(sys.executable, "-c", "pass")], *rows]
+    )
+
+
+def main() -> None:
+    # Not in /tmp, which may be in memory, where a wait for the disk costs nothing.
+    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
+        for benchmark in (writes, cancels, commands):
+            benchmark(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
