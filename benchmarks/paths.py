@@ -1,0 +1,131 @@
+"""What each kind of step costs, in short runs and long ones, and a durable write beside a DBOS step."""
+
+import asyncio
+import tempfile
+import time
+from functools import partial
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from statistics import median
+
+import anyio
+
+import agentfsm as fsm
+from benchmarks.measure import compare, table
+
+SIZES = (10, 2000)
+numbers = count()
+
+
+async def at_once(number):
+    return number
+
+
+async def after_waiting(number):
+    await anyio.lowlevel.checkpoint()
+    return number
+
+
+def blocking(number):
+    return number
+
+
+ask, ask_sync = fsm.model(at_once), fsm.model(blocking)
+
+
+def calling(step):
+    async def agent(steps):
+        await ask(0)
+        for _ in range(steps):
+            await step(next(numbers))
+
+    return agent
+
+
+def calling_sync(step):
+    def agent(steps):
+        ask_sync(0)
+        for _ in range(steps):
+            step(next(numbers))
+
+    return agent
+
+
+@fsm.model
+async def chunks(count):
+    for _ in range(count):
+        yield "word "
+
+
+@fsm.model
+def chunks_sync(count):
+    yield from ["word "] * count
+
+
+async def streaming(count):
+    async for _ in chunks(count):
+        pass
+
+
+def streaming_sync(count):
+    for _ in chunks_sync(count):
+        pass
+
+
+AGENTS = {
+    "an async read that returns at once": calling(fsm.read(at_once)),
+    "an async read that waits": calling(fsm.read(after_waiting)),
+    "the same with a timeout": calling(fsm.read(after_waiting, timeout=5)),
+    "a sync read": calling_sync(fsm.read(blocking)),
+    "an async write, in memory": calling(fsm.write(at_once)),
+    "a sync write, in memory": calling_sync(fsm.write(blocking)),
+    "a chunk of an async stream": streaming,
+    "a chunk of a sync stream": streaming_sync,
+    "a child run": calling(lambda number: fsm.Run().execute(at_once, number)),
+}
+
+
+async def step_seconds():
+    def run(agent, size):
+        return fsm.Run().execute(agent, size)
+
+    runs = {(name, size): partial(run, agent, size) for name, agent in AGENTS.items() for size in SIZES}
+    return {key: seconds / key[1] for key, seconds in (await compare(runs, rounds=3)).items()}
+
+
+def durable_writes(folder, steps=200):
+    """Wall-clock seconds for each, since a commit waits for the disk."""
+    from dbos import DBOS
+
+    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{folder}/dbos.db", "log_level": "ERROR"})
+    step = DBOS.step()(blocking)
+    workflow = DBOS.workflow()(lambda: [step(number) for number in range(steps)])
+    DBOS.launch()
+    with fsm.open_store(Path(folder, "runs.db")) as store:
+        contenders = {
+            "a sync write": lambda: fsm.Run(store=store).execute_sync(calling_sync(fsm.write(blocking)), steps),
+            "an async write": lambda: asyncio.run(fsm.Run(store=store).execute(calling(fsm.write(at_once)), steps)),
+            f"a step of DBOS {version('dbos')}": workflow,
+        }
+        times = {name: [] for name in contenders}
+        for _ in range(7):
+            for name, work in contenders.items():
+                began = time.perf_counter()
+                work()
+                times[name].append((time.perf_counter() - began) / steps)
+    DBOS.destroy()
+    return {name: median(each) for name, each in times.items()}
+
+
+def main():
+    loops = {loop: anyio.run(step_seconds, backend=loop) for loop in ("asyncio", "trio")}
+    columns = [(loop, size) for loop in loops for size in SIZES]
+    rows = ([name, *(f"{loops[loop][name, size] * 1e6:.0f}" for loop, size in columns)] for name in AGENTS)
+    table(["CPU µs for each", *(f"{loop}, {size:,} in a run" for loop, size in columns)], rows)
+    with tempfile.TemporaryDirectory() as folder:
+        writes = durable_writes(folder)
+    *_, dbos = writes.values()
+    table(
+        ["On SQLite", "ms", "below DBOS"], ([name, f"{s * 1e3:.2f}", f"{dbos / s:.1f}x"] for name, s in writes.items())
+    )
