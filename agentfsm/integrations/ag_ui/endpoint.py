@@ -22,6 +22,7 @@ from agentfsm.runtime.context import current_step
 from agentfsm.runtime.run import Limits, Run
 from agentfsm.runtime.spec import text
 from agentfsm.runtime.supervisor import Conflict, ConversationBusy, Supervisor, SupervisorClosed
+from agentfsm.store.operations import RunExists
 from agentfsm.store.protocol import Store
 
 Disconnect = Literal["cancel", "detach"]
@@ -99,7 +100,7 @@ class Endpoint:
         run.observe(transcript)
         try:
             self._runs.start(run, self._agent, given, *args, on_conflict=self._on_conflict)
-        except ConversationBusy:
+        except (ConversationBusy, RunExists):
             raise HTTPException(409, "This thread has a run already. Wait for it, or stop it.") from None
         except SupervisorClosed:
             raise HTTPException(503, "The server is shutting down.") from None
@@ -129,7 +130,7 @@ class Endpoint:
         self._kept.append((conversation, transcript))
         for _ in range(2):  # More are looked at than are added, so the forgotten ones can't pile up.
             conversation, transcript = entry = self._kept.popleft()
-            if self._runs.get(transcript.run.id) is not None:
+            if self._runs.get(transcript.run.id) is transcript.run:
                 self._kept.append(entry)
                 continue
             self._by_conversation[conversation].remove(transcript)

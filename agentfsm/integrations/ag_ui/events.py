@@ -8,6 +8,7 @@ from typing import Any
 from ag_ui import core as ui
 
 from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
+from agentfsm.machine.codec import dumps
 from agentfsm.machine.records import Outcome, Usage
 from agentfsm.runtime.arguments import digest
 from agentfsm.runtime.step import Step
@@ -36,11 +37,20 @@ def wire_id(prefix: str, of: str) -> str:
 
 
 def arguments_text(step: Step) -> str:
+    """An object with no JSON form is the application's own, and its `repr` may hold a password."""
     parameters = step.spec.parameters
     try:
-        return as_text(parameters.chosen(parameters.bind(step.call.args, step.call.keywords)))
+        chosen = parameters.chosen(parameters.bind(step.call.args, step.call.keywords))
     except TypeError:  # The step is about to fail for this.
-        return "{}"
+        chosen = {}
+    return json.dumps({name: _shown(value) for name, value in chosen.items()}, ensure_ascii=False)
+
+
+def _shown(value: Any) -> Any:
+    try:
+        return json.loads(dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        return f"<{type(value).__name__}>"
 
 
 def result_text(step: Step) -> str:

@@ -50,7 +50,7 @@ class Transcript(Observer):
         """With its tool call's id, if the client is shown it as one."""
         self._speaking: dict[Step, str] = {}
         self._message_id = events.wire_id("message", run.id)
-        self._streamed = False
+        self._said: list[str] = []
         self._state: dict[str, Any] = {}
 
     def _add(self, *added: ui.BaseEvent) -> None:
@@ -77,8 +77,9 @@ class Transcript(Observer):
     def streamed(self, step: Step, text: str) -> None:
         if step.spec.kind is StepKind.MODEL and step in self._open and _is_outermost(step):
             if step not in self._speaking:
-                self._speaking[step], self._streamed = events.wire_id("message", step.id), True
+                self._speaking[step] = events.wire_id("message", step.id)
                 self._add(ui.TextMessageStartEvent(message_id=self._speaking[step], role="assistant"))
+            self._said.append(text)
             self._add(ui.TextMessageContentEvent(message_id=self._speaking[step], delta=text))
 
     def run_ended(self, run: Run) -> None:
@@ -94,7 +95,7 @@ class Transcript(Observer):
         call_id = self._open.setdefault(step, None)
         if step.spec.kind is StepKind.MODEL and not asks:
             if _is_outermost(step):
-                self._message_id, self._streamed = events.wire_id("message", step.id), False
+                self._message_id = events.wire_id("message", step.id)
         elif call_id is None and (asks or _is_outermost(step)):
             call_id = self._announce(step)
         if asks and call_id is not None:
@@ -148,11 +149,11 @@ class Transcript(Observer):
             self.part = Part()
 
     def finish(self, answer: object) -> None:
-        """The run has ended. An answer in text is sent now, unless the last model call has streamed its own."""
+        """The run has ended. An answer in text is sent now, unless it has just been streamed."""
         if self.part.ending is None and (outcome := self.run.outcome) is not None:
             for step in list(self._open):
                 self._close(step)
-            if isinstance(answer, str) and answer and not self._streamed:
+            if isinstance(answer, str) and not "".join(self._said).rstrip().endswith(answer.strip()):
                 message_id = events.wire_id("answer", self.run.id)
                 self._add(
                     ui.TextMessageStartEvent(message_id=message_id, role="assistant"),
