@@ -63,13 +63,13 @@ class GuardedClient:
         self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any
     ) -> types.CallToolResult:
         self._policy.caller()
+        # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
+        if (tool := (await self._tools()).get(name)) is None:
+            return _error(f"There is no tool called {name}.")
 
         async def call(**arguments: Any) -> types.CallToolResult:
             return await self._send(tool, arguments, *args, **options)
 
-        # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
-        if (tool := (await self._tools()).get(name)) is None:
-            return _error(f"There is no tool called {name}.")
         try:
             return await self._step(tool, call)(**arguments or {})  # type: ignore[no-any-return]
         except ToolFailed as failure:

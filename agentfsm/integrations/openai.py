@@ -25,7 +25,7 @@ class Tools(Loop):
             cut_off = part(choices[0], "finish_reason") in (None, "length", "content_filter")
         if part(reply, "role") != "assistant":
             raise TypeError(f"Give run a whole completion, its message, or a response, not {type(reply).__name__}.")
-        calls = part(reply, "tool_calls") or ()
+        calls = list(part(reply, "tool_calls") or ())
         return [_chat_call(call, cut_off and call is calls[-1]) for call in calls]
 
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:

@@ -14,9 +14,10 @@ READS = {"find_order", "check_stock", "blocked", "stubborn", "broken", "hand_ove
 
 
 class Shop:
-    """`tools` has each by name. With `sync`, all of them are plain functions."""
+    """`tools` has each by name. With `sync`, all of them are plain functions. Sending `keys` needs a run."""
 
-    def __init__(self, payments, *, sync=False):
+    def __init__(self, payments, *, sync=False, keys=True):
+        self._keys = keys
         self.payments = payments
         self.entered = threading.Event()
         self.released = threading.Event()
@@ -31,7 +32,7 @@ class Shop:
         return {"method": "GET", "url": f"{self.payments.url}/orders/{order_id}", "timeout": 30}
 
     def _refund(self, order_id, cents):
-        headers = {"Idempotency-Key": fsm.current_step().idempotency_key}
+        headers = {"Idempotency-Key": fsm.current_step().idempotency_key} if self._keys else {}
         body = {"order_id": order_id, "cents": cents}
         return {"method": "POST", "url": f"{self.payments.url}/refunds", "json": body, "headers": headers}
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
 from agentfsm.integrations.core.history import History, has_result
 from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
-from agentfsm.runtime.decorators import as_step
 from agentfsm.runtime.errors import StepError
 from agentfsm.runtime.hosts import async_host
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
 from agentfsm.runtime.write import Write
+
+_INVOKE: ContextVar[Callable[[], Any]] = ContextVar("agentfsm.invoke")
+"""Reaches the step through its context, so that one step function serves every call of a tool."""
 
 
 class Tool(Annotations, total=False):
@@ -45,34 +48,37 @@ class Call:
         self, invoke: Callable[[], Awaitable[Any]], arguments: Mapping[str, Any], **tool: Unpack[Tool]
     ) -> Any:
         """Awaits `invoke`, the framework's way to call the tool. `arguments` only tell this call from others."""
-
-        async def function(**_: Any) -> Any:
-            return await invoke()
-
-        with self._step(function, arguments, tool) as step:
+        with self._step(_invoke, invoke, arguments, tool) as step:
             return await step()
 
     def run_sync(self, invoke: Callable[[], Any], arguments: Mapping[str, Any], **tool: Unpack[Tool]) -> Any:
-        with self._step(lambda **_: invoke(), arguments, tool) as step:
+        with self._step(_invoke_sync, invoke, arguments, tool) as step:
             return step()
 
     @contextmanager
-    def _step(self, function: Callable[..., Any], arguments: Mapping[str, Any], tool: Tool) -> Iterator[Any]:
+    def _step(
+        self, function: Callable[..., Any], invoke: Callable[[], Any], arguments: Mapping[str, Any], tool: Tool
+    ) -> Iterator[Callable[[], Any]]:
         own, steps = tool.get("function"), self._tool_call.steps
-        with self.serving():
+        serving, invoking = TOOL_CALL.set(self._tool_call), _INVOKE.set(invoke)
+        before, asks = len(steps), False
+        try:
             if self._policy.is_step(self.name, own):
-                yield function
+                yield invoke
                 return
-            read_only, idempotent, before = tool.get("read_only", False), tool.get("idempotent", False), len(steps)
-            spec = self._policy.spec(self.name, function, read_only=read_only, idempotent=idempotent)
-            if own is not None and (spec.subject or callable(spec.approve)):
+            read_only, idempotent = tool.get("read_only", False), tool.get("idempotent", False)
+            spec, step = self._policy.shared_step(self.name, function, read_only, idempotent)
+            asks = bool(spec.subject or callable(spec.approve))
+            if own is not None and asks:
                 arguments = {**_defaults(own), **arguments}
-            try:
-                yield partial(as_step(spec), **arguments)
-            except TypeError as error:
-                if len(steps) > before or not (spec.subject or callable(spec.approve)):
-                    raise
-                raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
+            yield partial(step, **arguments)
+        except TypeError as error:
+            if len(steps) > before or not asks:
+                raise
+            raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
+        finally:
+            TOOL_CALL.reset(serving)
+            _INVOKE.reset(invoking)
 
     async def settle(self) -> None:
         """Waits for its writes, which go on when their caller leaves."""
@@ -85,7 +91,7 @@ class Call:
                 await async_host().wait(change)
 
     def result(self) -> Result:
-        """The truth about a call that gave the framework no result. So that it stays true, the call then starts nothing."""
+        """The truth about a call that gave the framework no result. To keep it true, the call then starts nothing."""
         with self._tool_call.caller.execution.gate:
             steps, self._tool_call.left = self._tool_call.steps, True
             for step in steps:
@@ -94,6 +100,14 @@ class Call:
             # A retry that the stop has refused says less than the try before it.
             results = (result_of(step) for step in reversed(steps))
             return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)
+
+
+async def _invoke(**_: Any) -> Any:
+    return await _INVOKE.get()()
+
+
+def _invoke_sync(**_: Any) -> Any:
+    return _INVOKE.get()()
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:

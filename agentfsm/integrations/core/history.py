@@ -27,7 +27,7 @@ def has_result(history: History, effect: Effect) -> bool:
 
 
 def _words(content: Any) -> set[str]:
-    """What is left of a value whether a framework shows it as JSON, as a `repr`, as a text part, or under the key `result`."""
+    """What is left of a value however a framework shows it: as JSON, a `repr`, a text part, or under `result`."""
     if isinstance(content, str):
         with suppress(ValueError, RecursionError):
             content = json.loads(content)

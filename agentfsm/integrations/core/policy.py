@@ -56,6 +56,7 @@ class Policy:
         if both := sorted(reads.keys() & writes.keys()):
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
+        self._shared: dict[tuple[object, ...], tuple[Spec, Callable[..., Any]]] = {}
         self.declared = self._tools.keys()
 
     def caller(self) -> Work:
@@ -79,6 +80,16 @@ class Policy:
         if spec is not None and declared not in (None, (spec.kind, {})):
             raise ValueError(f"{name} is decorated with fsm.{spec.kind}, and declared otherwise. Keep one of the two.")
         return spec is not None
+
+    def shared_step(
+        self, name: str, function: Callable[..., Any], read_only: bool, idempotent: bool
+    ) -> tuple[Spec, Callable[..., Any]]:
+        """Made once, as making a step costs more than calling it."""
+        key = name, function, read_only, idempotent
+        if key not in self._shared:
+            spec = self.spec(name, function, read_only=read_only, idempotent=idempotent)
+            self._shared[key] = spec, as_step(spec)
+        return self._shared[key]
 
     def is_write(self, name: str, *, read_only: bool = False) -> bool:
         return self._declaration(name, read_only)[0] is StepKind.WRITE

@@ -15,6 +15,7 @@ from agentfsm.integrations.openai_agents.model import Models
 from agentfsm.integrations.openai_agents.tools import guarded_tool
 from agentfsm.integrations.openai_agents.turns import current_turns
 
+T = TypeVar("T")
 A = TypeVar("A", bound=Agent[Any])
 
 _MARK = "_agentfsm_guarded"
@@ -61,7 +62,7 @@ class Guard:
         return _marked(guarded)
 
 
-def _marked(value: Any) -> Any:
+def _marked(value: T) -> T:
     setattr(value, _MARK, True)
     return value
 
@@ -94,7 +95,8 @@ class Guarded:
 
     @property
     def model(self) -> Model | str | None:
-        model = vars(self)["model"] = self._guard.models.guarded(vars(self)["model"])
+        model: Model | str | None = self._guard.models.guarded(vars(self)["model"])
+        vars(self)["model"] = model
         return model
 
     @model.setter

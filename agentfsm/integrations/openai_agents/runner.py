@@ -1,4 +1,4 @@
-"""Stands before the SDK's runner, which alone sees a run's session, its choice of model, its turn limit and its cancel."""
+"""Stands before the SDK's runner, which alone sees a run's session, its choice of model and its cancel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The turns of one call of the SDK's runner. The SDK erases a turn that is cut short, so this puts it in the session."""
+"""The turns of one call of the SDK's runner. The SDK erases a turn that is cut short, so this saves it."""
 
 from __future__ import annotations
 
@@ -77,9 +77,8 @@ class Turns:
     async def _mend(self, session: Session) -> None:
         streamed = self.streamed
         task = None if streamed is None else streamed.run_loop_task
-        if streamed and task and task.done() and not task.cancelled() and not task.exception():
-            if streamed._cancel_mode != "immediate":
-                return
+        if streamed is not None and _ended_by_itself(streamed):
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(self._execution.grace / 2):
                 for call, _, _ in list(self._calls.values()):
@@ -109,6 +108,12 @@ class Turns:
                 return ItemHelpers.tool_call_output_item(request, result.value)
             result = _UNCHECKED
         return {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.text}
+
+
+def _ended_by_itself(streamed: RunResultStreaming) -> bool:
+    task = streamed.run_loop_task
+    ended = task is not None and task.done() and not task.cancelled() and task.exception() is None
+    return ended and streamed._cancel_mode != "immediate"
 
 
 _SLACK = 256

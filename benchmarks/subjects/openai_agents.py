@@ -1,0 +1,35 @@
+import agents
+
+from agentfsm.integrations import openai_agents
+from benchmarks.peers.openai_agents import Scripted
+from tests.integrations.adapters.openai_agents import Agent as Guarded
+
+TITLE = "OpenAI Agents"
+PACKAGES = ("openai-agents",)
+BEST = "a `SQLiteSession`, a streamed run stopped by `result.cancel()`, and the tool's own `timeout`."
+
+
+class Alone(Guarded):
+    def __init__(self, model, tools, /, *, tool_timeout=None):
+        super().__init__(model, tools, stream=True, tool_timeout=tool_timeout)
+
+    def build(self, tools, tool_timeout):
+        tools = [agents.function_tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools]
+        return agents.Agent("Shop", model=self.model, tools=tools)
+
+    def cancel(self, task):
+        self.result.cancel()
+
+
+def scripted(turns, guarded):
+    async def tool(number: int) -> int:
+        return number
+
+    agent = agents.Agent("agent", model=Scripted(turns), tools=[agents.function_tool(tool)])
+    if guarded:
+        agent = openai_agents.guard(agent, reads={"tool"})
+
+    async def run():
+        return await agents.Runner.run(agent, "go", max_turns=turns)
+
+    return run
