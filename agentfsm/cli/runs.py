@@ -24,6 +24,7 @@ from agentfsm.store.protocol import Store, StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62
+_PRUNED_AT_ONCE = 2000
 _NOT_YET = "This store has no run {!r} yet. If one starts with that id, it is cancelled at once."
 
 
@@ -223,6 +224,12 @@ def prune(
         for run in owned:
             if run.lease_until < before:
                 _reap(store, run.id)
-        with store.transaction() as tx:
-            removed = tx.prune(before)
+        removed = 0
+        while True:  # In parts, because live runs need the file for their writes and leases.
+            with store.transaction() as tx:
+                pruned = tx.prune(before, limit=_PRUNED_AT_ONCE)
+            if not any(pruned):
+                break
+            removed += pruned.runs
+            time.sleep(_POLL)
     say_json({"removed": removed}) if as_json else say(f"Removed {count(removed, 'run')}.")

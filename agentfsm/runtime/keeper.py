@@ -53,6 +53,7 @@ class Keeper:
     _flushing = False
     _turned_away = False
     _first_lease: float | None = None
+    _restored_phase: str | None = None
     _seen_at_the_end: Sequence[str] = ()
 
     def __init__(self, root: Execution) -> None:
@@ -233,10 +234,11 @@ class Keeper:
             spent.usage,
         )
         meter.earlier_seconds = spent.seconds
-        if root.phases is not None and row.phase is not None:
+        # If it is the one that was restored before, the caller may have moved on from it.
+        if root.phases is not None and row.phase not in (None, self._restored_phase):
             if row.phase not in root.phases.definition.states:
                 raise NotResumable(f"Run {root.id} is in the phase {row.phase!r}, which these phases don't have.")
-            root.phases.state = row.phase
+            root.phases.state = self._restored_phase = row.phase
 
     def _store_verdicts(self) -> None:
         with self.root.gate:

@@ -14,7 +14,7 @@ from attrs import evolve
 from agentfsm.machine.effects import LAPSE, UNRESOLVED, Effect
 from agentfsm.machine.records import Record
 from agentfsm.machine.step import EffectStatus
-from agentfsm.store.protocol import Store, StoredRun
+from agentfsm.store.protocol import Pruned, Store, StoredRun
 
 _Audience = tuple[str | None, str | None]
 """Whose attempts can meet a write: a conversation, or else a run."""
@@ -291,28 +291,32 @@ class _Transaction:
     def drop_cancel(self, run_id: str) -> None:
         self._set(self._store._cancels, run_id, None)
 
-    def prune(self, before: float) -> int:
+    def prune(self, before: float, *, limit: int) -> Pruned:
         store, ledger = self._store, self._ledger
         if not store._keeps_runs:
             store._forgetter.drop_lapsed(self.now)
-            return 0
+            return Pruned(0, 0)
         live: dict[_Audience, dict[str, float]] = {}
         for run in store._runs.values():
             if run.owner is not None:
                 live.setdefault(_audience(run.conversation, run.id), {})[run.owner] = run.began_at
-        for key, effect in list(ledger.by_key.items()):
-            attempts = live.get(_audience(effect.conversation, effect.run_id), {})
-            if effect.updated_at < before and not self._matters(effect, attempts):
-                self._old_effects.setdefault(key, ledger.pop(key))
+        stale = [
+            key
+            for key, effect in ledger.by_key.items()
+            if effect.updated_at < before
+            and not self._matters(effect, live.get(_audience(effect.conversation, effect.run_id), {}))
+        ][:limit]
+        for key in stale:
+            self._old_effects.setdefault(key, ledger.pop(key))
         old = [run.id for run in store._runs.values() if run.owner is None and run.updated_at < before]
-        removed = [run_id for run_id in old if run_id not in ledger.by_run]
+        removed = [run_id for run_id in old if run_id not in ledger.by_run][:limit]
         for run_id in removed:
             for table in (store._runs, store._checkpoints, store._journals):
                 self._set(table, run_id, None)
         for run_id, (_, asked_at) in list(store._cancels.items()):
             if asked_at < before and run_id not in store._runs:
                 self.drop_cancel(run_id)
-        return len(removed)
+        return Pruned(len(removed), len(stale))
 
     def _matters(self, effect: Effect, attempts: Mapping[str, float]) -> bool:
         if effect.status in UNRESOLVED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from attrs import frozen
 
@@ -55,6 +55,11 @@ class StoredRun:
     began_at: float = 0.0
     """When the latest attempt began."""
     updated_at: float = 0.0
+
+
+class Pruned(NamedTuple):
+    runs: int
+    effects: int
 
 
 class Transaction(Protocol):
@@ -109,8 +114,8 @@ class Transaction(Protocol):
 
     def drop_cancel(self, run_id: str) -> None: ...
 
-    def prune(self, before: float) -> int:
-        """Removes what has not changed since `before` and can't matter any more, and returns the number of runs.
+    def prune(self, before: float, *, limit: int) -> Pruned:
+        """Removes what has not changed since `before` and can't matter any more: up to `limit` effects, and runs.
 
         It keeps effects that are unresolved, effects that are unseen or not applied and have not lapsed, the runs of
         both, and every run that has an owner.

@@ -16,7 +16,7 @@ from attrs import fields_dict
 from agentfsm.machine.effects import LAPSE, Effect
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
-from agentfsm.store.protocol import Spending, StoredRun, StoreError
+from agentfsm.store.protocol import Pruned, Spending, StoredRun, StoreError
 
 FORMAT = 1
 """Goes up with any change to the tables, or to the fields of `Record` and `Spending`, which are kept in order."""
@@ -128,17 +128,22 @@ _OLDEST_FIRST = "ORDER BY sent_at, idempotency_key"
 _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
     UNION ALL {_EFFECTS.select} WHERE holder = ? AND holder <> run_id {_OLDEST_FIRST}"""
 
+# Each DELETE tests the age again, for a row that another transaction has changed since it was chosen.
 _PRUNE_EFFECTS = f"""
 WITH live AS MATERIALIZED (SELECT id, conversation, owner, began_at FROM agentfsm_runs WHERE owner IS NOT NULL)
-DELETE FROM agentfsm_effects AS e WHERE updated_at < ? AND NOT {_UNRESOLVED} AND (
-    status = 'compensated' OR updated_at <= ? OR (
-        status <> 'not_applied' AND seen_at IS NOT NULL AND NOT EXISTS (
-            SELECT 1 FROM live WHERE began_at <= e.seen_at AND owner <> e.seen_by
-            AND (live.conversation = e.conversation OR live.id = e.run_id))))"""
+DELETE FROM agentfsm_effects WHERE updated_at < ? AND NOT {_UNRESOLVED} AND idempotency_key IN (
+    SELECT idempotency_key FROM agentfsm_effects AS e WHERE updated_at < ? AND NOT {_UNRESOLVED} AND (
+        status = 'compensated' OR updated_at <= ? OR (
+            status <> 'not_applied' AND seen_at IS NOT NULL AND NOT EXISTS (
+                SELECT 1 FROM live WHERE began_at <= e.seen_at AND owner <> e.seen_by
+                AND (live.conversation = e.conversation OR live.id = e.run_id))))
+    LIMIT ?) RETURNING 1"""
 _PRUNE_RUNS = """
-DELETE FROM agentfsm_runs AS r WHERE updated_at < ? AND owner IS NULL
-AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE run_id = r.id)
-AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE holder = r.id AND holder <> run_id) RETURNING id"""
+DELETE FROM agentfsm_runs WHERE updated_at < ? AND owner IS NULL AND id IN (
+    SELECT id FROM agentfsm_runs AS r WHERE updated_at < ? AND owner IS NULL
+    AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE run_id = r.id)
+    AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE holder = r.id AND holder <> run_id)
+    LIMIT ?) RETURNING id"""
 
 
 def _starting_with(prefix: str) -> tuple[str, str]:
@@ -322,10 +327,10 @@ class SqlTransaction(ABC):
     def drop_cancel(self, run_id: str) -> None:
         self.execute("DELETE FROM agentfsm_cancels WHERE run_id = ?", (run_id,))
 
-    def prune(self, before: float) -> int:
+    def prune(self, before: float, *, limit: int) -> Pruned:
         self._read.clear()
-        self.execute(_PRUNE_EFFECTS, (before, self.now - LAPSE))
-        removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before,))]
+        effects = self.execute(_PRUNE_EFFECTS, (before, before, self.now - LAPSE, limit))
+        removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before, before, limit))]
         which, value = self._among(removed)
         for table in ("agentfsm_checkpoints", "agentfsm_journal"):
             self.execute(f"DELETE FROM {table} WHERE run_id {which}", (value,))
@@ -334,4 +339,4 @@ class SqlTransaction(ABC):
             WHERE asked_at < ? AND NOT EXISTS (SELECT 1 FROM agentfsm_runs WHERE id = run_id)""",
             (before,),
         )
-        return len(removed)
+        return Pruned(len(removed), len(effects))

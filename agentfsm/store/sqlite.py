@@ -197,6 +197,8 @@ class SqliteStore(Store):
                 with suppress(OSError):  # An empty file may be another user's, or on a disk without modes.
                     self._path.chmod(0o600)
             with self._writer as connection:
+                # A write changes a dozen pages by a few bytes each, and waits until all of them are on the disk.
+                connection.execute("PRAGMA page_size = 1024")
                 connection.execute("PRAGMA journal_mode = WAL")
             if not exists:
                 with self.transaction(durable=True) as tx:

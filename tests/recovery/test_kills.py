@@ -49,7 +49,10 @@ def check_point(shop, point, lookup, sync):
     [refund], [effect] = shop.payments.refunds, shop.stored("effects_of")
     assert (effect.idempotency_key, effect.status) == (refund["key"], "confirmed")
     assert set(shop.payments.keys) == {refund["key"]}
-    assert "owner_lost" in [record.trigger for record in shop.stored("journal")]
+    journal = shop.stored("journal")
+    assert "owner_lost" in [record.trigger for record in journal]
+    if known:  # Also if its result had been stored, and its records had not.
+        assert [record.dest for record in journal if record.step_id == effect.step_id] == ["running", "succeeded"]
 
 
 def check_kill_during_the_lookup(shop):

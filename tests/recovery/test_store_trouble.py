@@ -19,7 +19,7 @@ class Turnstile(SqliteStore):
 
     def __init__(self, path):
         self.open, self.waited, self.commits = threading.Event(), threading.Event(), 0
-        self.most_commits = float("inf")
+        self.most_commits, self.committed = float("inf"), lambda tx: None
         self.open.set()
         super().__init__(path)
 
@@ -34,6 +34,7 @@ class Turnstile(SqliteStore):
                 raise fsm.StoreError("The process is as good as dead.")
         with super().transaction(write=write, durable=durable) as tx:
             yield tx
+            self.committed(tx)
 
 
 @pytest.fixture
@@ -158,3 +159,69 @@ def test_a_full_disk_sends_nothing_before_the_intent_and_repeats_nothing_after_i
     resumed = [shop.start(resume=True, id="other"), shop.start(resume=True)]
     assert [worker.ending().answer for worker in resumed] == [ANSWER, ANSWER.replace("re_1", "re_2")]
     assert len(shop.payments.keys) == 2
+
+
+class Deaf(SqliteStore):
+    """It has no news of cancels, and notes who asks for them."""
+
+    def __init__(self, path):
+        self.listeners = set()
+        super().__init__(path)
+
+    def await_cancels(self, timeout):
+        self.listeners.add(threading.current_thread())
+        time.sleep(1)
+        return False
+
+
+async def test_no_write_goes_out_after_a_cancel_by_id_has_returned(shop, refund):
+    async def agent():
+        fsm.cancel("job", store=shop.store)
+        await refund()
+
+    with Deaf(shop.path) as store, pytest.raises(fsm.RunCancelled):
+        await fsm.Run(id="job", store=store).execute(agent)
+    assert not shop.payments.keys
+    assert not fsm.uncertain(shop.store)
+
+
+async def test_the_runs_of_a_process_share_one_watcher(shop):
+    async def agent():
+        started.append(None)
+        await anyio.sleep_forever()
+
+    async def cancelled(run):
+        with pytest.raises(fsm.RunCancelled):
+            await run.execute(agent)
+
+    started = []
+    with Deaf(shop.path) as store:
+        runs = [fsm.Run(store=store) for _ in range(20)]
+        async with anyio.create_task_group() as group:
+            for run in runs:
+                group.start_soon(cancelled, run)
+            while len(started) < len(runs):
+                await anyio.sleep(0.01)
+            for run in runs:
+                fsm.cancel(run.id, store=shop.store)
+    assert len(store.listeners) == 1
+
+
+async def test_checkpoints_are_stored_in_order_on_a_store_with_many_lanes(shop, slow):
+    async def save(number):
+        asked.append(number)
+        await run.checkpoint(number)
+
+    async def agent():
+        slow.open.clear()
+        async with anyio.create_task_group() as group:
+            for number in range(40):
+                group.start_soon(save, number)
+            await anyio.wait_all_tasks_blocked()
+            slow.open.set()
+
+    slow.lanes, asked, stored = 8, [], []
+    slow.committed = lambda tx: stored.append(tx.checkpoint("job"))
+    run = fsm.Run(id="job", store=slow)
+    await run.execute(agent)
+    assert [int(text) for text in dict.fromkeys(stored) if text] == asked

@@ -1,5 +1,6 @@
 """What one run's commits may do to a write that another has in hand."""
 
+import pytest
 from attrs import evolve
 
 import agentfsm as fsm
@@ -26,3 +27,35 @@ def test_a_claim_that_never_landed_does_not_free_the_key_that_another_run_has_ta
         operations.settle(tx, evolve(SENT, status=fsm.EffectStatus.NOT_APPLIED))
 
     assert shop.stored("effect", "key") == theirs
+
+
+@pytest.mark.parametrize("verdicts", [("confirmed", "compensated"), ("compensated", "confirmed")])
+def test_an_undoing_outranks_the_late_result_of_what_it_undid(shop, verdicts):
+    undoer = evolve(SENT, holder="second", version=2)
+    with shop.store.transaction() as tx:
+        tx.put_effect(undoer)
+        for status in map(fsm.EffectStatus, verdicts):
+            operations.settle(tx, evolve(SENT if status == "confirmed" else undoer, status=status, holder=None))
+
+    assert shop.stored("effect", "key").status == "compensated"
+
+
+def test_a_resume_does_not_wait_for_an_intent_that_its_ended_attempt_has_left(shop):
+    with shop.store.transaction() as tx:
+        tx.put_run(StoredRun(id="first", state="timed_out", stop_reason="deadline"))
+        tx.put_effect(evolve(SENT, holder="first"))
+        operations.resume(tx, "first", "token")
+
+    assert shop.stored("effect", "key").status == "uncertain"
+
+
+def test_a_resume_that_is_cancelled_at_once_still_reports_what_is_uncertain(shop):
+    with shop.store.transaction() as tx:
+        tx.put_run(StoredRun(id="first", state="effect_uncertain", stop_reason="escalate"))
+        tx.put_effect(evolve(SENT, status=fsm.EffectStatus.UNCERTAIN))
+    run = fsm.Run.resume("first", store=shop.store)
+    run.cancel(resumable=True)
+
+    with pytest.raises(fsm.EffectUncertain):
+        run.execute_sync(print)
+    assert shop.stored("run", "first").state == "effect_uncertain"

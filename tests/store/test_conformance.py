@@ -86,7 +86,7 @@ def test_an_error_undoes_the_whole_transaction(store, error):
         tx.drop_cancel(RUN.id)
         tx.put_run(StoredRun(id=RUN.id))
         tx.put_effect(evolve(EFFECT, status=EffectStatus.COMPENSATED))
-        assert tx.prune(2e9) == 1
+        assert tx.prune(2e9, limit=9).runs == 1
         raise error
     with store.transaction() as tx:
         assert contents(tx) == FULL
@@ -222,7 +222,8 @@ def test_prune_keeps_each_effect_that_can_still_matter_and_its_run(store):
         store, StoredRun(id="new", updated_at=now), StoredRun(id="holder"), effect("held", "in_flight", holder="holder")
     )
 
-    assert do(store, "prune", now - 50) == len(dropped)
+    assert do(store, "prune", now - 50, limit=1).effects == 1
+    do(store, "prune", now - 50, limit=99)
     assert [key for key in keys(kept + dropped) if get(store, "effect", key)] == keys(kept)
     assert set(ids(get(store, "runs", limit=99))) == {*keys(kept), "live", "new", "holder"}
 
@@ -235,11 +236,11 @@ def test_prune_takes_all_that_belongs_to_a_run_and_nothing_else(store):
             tx.put_checkpoint(run.id, "1")
             tx.put_cancel(run.id, resumable=False)
         tx.put_cancel("unborn", resumable=False)
-        assert tx.prune(tx.now - 1) == 1
+        assert tx.prune(tx.now - 1, limit=9).runs == 1
         assert (tx.journal("old"), tx.checkpoint("old")) == ([], None)
         assert (tx.journal("live"), tx.checkpoint("live")) == (RECORDS, "1")
         assert "unborn" in tx.cancels(["unborn"])
-        assert tx.prune(tx.now + 1) == 0
+        assert tx.prune(tx.now + 1, limit=9).runs == 0
         assert tx.cancels(["old", "live", "unborn"]) == {"live": False}
 
 
@@ -304,3 +305,30 @@ def test_racing_threads_claim_each_scope_once_and_lose_no_update(store):
 def test_one_transaction_changes_effects_of_very_many_scopes(store):
     put(store, *(effect(str(number), scope=str(number)) for number in range(8000)))
     assert len(do(store, "effects_of", "run")) == 8000
+
+
+@pytest.mark.parametrize("marked", [["a"], ["a", "b", "doubted", "missing"]])
+def test_only_confirmed_effects_are_marked_as_seen_and_the_first_time_stays(store, marked):
+    put(store, effect("a", "confirmed"), effect("b", "confirmed"), effect("doubted", "uncertain"))
+    with store.transaction() as tx:
+        tx.mark_seen(marked, by="me")
+        tx.mark_seen(marked, at=5.0)
+        tx.mark_seen(marked, at=9.0)
+    found = [get(store, "effect", key) for key in ("a", "b", "doubted")]
+    seen = {each.idempotency_key: (each.seen_by, each.seen_at) for each in found if each.seen_by or each.seen_at}
+    assert seen == dict.fromkeys(marked[:2], ("me", 5.0))
+
+
+def test_a_put_after_a_read_stores_all_of_the_new_row(store):
+    """SQL stores set only the columns that differ from what they have read."""
+    put(store, StoredRun(id=RUN.id), plain := effect(EFFECT.idempotency_key, "confirmed"))
+    with store.transaction() as tx:
+        read = tx.run(RUN.id), tx.effect(EFFECT.idempotency_key)
+        tx.put_run(RUN), tx.put_effect(EFFECT)
+        assert (tx.run(RUN.id), tx.effect(EFFECT.idempotency_key)) == (RUN, EFFECT)
+        tx.renew({RUN.id: RUN.owner}, 1.0)
+        tx.put_run(RUN), tx.put_effect(read[1])
+        assert (tx.run(RUN.id), tx.effect(EFFECT.idempotency_key)) == (RUN, plain)
+        tx.mark_seen([EFFECT.idempotency_key], by="me")
+        tx.put_effect(plain)
+    assert get(store, "effect", EFFECT.idempotency_key) == plain

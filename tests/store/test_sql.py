@@ -211,5 +211,6 @@ def test_a_store_of_100_000_runs_is_listed_reviewed_and_pruned(location):
         assert ids(get(store, "runs", state="effect_uncertain", limit=2)) == ["r0"]
         assert keys(get(store, "unresolved")) == ["k0"]
         assert keys(get(store, "effects_in", "scope", owner="me", since=100_000)) == ["k0"]
-        assert do(store, "prune", 100_000) == 99_999
+        assert do(store, "prune", 100_000, limit=10) == (10, 10)
+        assert do(store, "prune", 100_000, limit=100_000) == (99_989, 99_989)
         assert ids(get(store, "runs", limit=9)) == ["r100000", "r0"]
