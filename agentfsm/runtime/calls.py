@@ -44,7 +44,7 @@ async def perform(
                     change = admit(step)
             if not step.closed:
                 step.dispatch()
-                await host.wait_for_spawned(step.reply)
+                await host.wait_for_task(step.reply)
         except BaseException:
             execution.gate.post(step.orphan)
             raise

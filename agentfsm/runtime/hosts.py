@@ -45,8 +45,8 @@ class Host:
     def wait(self, signal: Signal) -> Awaitable[Any]:
         return _block(signal)
 
-    def wait_for_spawned(self, signal: Signal) -> Awaitable[Any]:
-        """Like `wait`, for a signal that a task which was spawned just now may set at once."""
+    def wait_for_task(self, signal: Signal) -> Awaitable[Any]:
+        """Like `wait`, for a signal that a task which was started or woken just now may set at once."""
         return self.wait(signal)
 
     async def outlast(self, signal: Signal) -> None:
@@ -121,7 +121,7 @@ class _Asyncio(Host):
         return future
 
     @types.coroutine
-    def wait_for_spawned(self, signal: Signal) -> Generator[Any, None, None]:
+    def wait_for_task(self, signal: Signal) -> Generator[Any, None, None]:
         yield  # That task is ahead in the queue, so both get their turn in one pass of the loop.
         if not signal.done:
             yield from self.wait(signal).__await__()

@@ -96,7 +96,7 @@ class Stream:
         if not callable(value) or isinstance(value, type):
             return self._wrapped(value)
         move = _MOVES.get(name, Move.OTHER)
-        if is_async(value) or name in ("aclose", "asend", "athrow"):
+        if name in ("aclose", "asend", "athrow") or is_async(value):
             return lambda *args, **kwargs: self._async(move, partial(value, *args, **kwargs))
         host = self._consumer.step.host
         if host is None or host.is_loop:  # A plain method of an async stream doesn't wait.

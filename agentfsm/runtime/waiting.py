@@ -11,7 +11,7 @@ from agentfsm.runtime.step import Step
 
 async def await_reply(step: Step, host: Host) -> None:
     try:
-        await host.wait(step.reply)
+        await host.wait_for_task(step.reply)
     except BaseException:
         step.execution.gate.post(step.orphan)
         raise

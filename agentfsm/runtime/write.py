@@ -96,7 +96,7 @@ class Write(Step):
                 if self.closed:
                     return
                 super().dispatch()
-            await host.wait(concluded)
+            await host.wait_for_task(concluded)
             await self._reconcile(host)
             if not self.closed and not self.execution.ending:  # Otherwise the last commit has the result.
                 await self._wait(host, self._keeper.flush)
