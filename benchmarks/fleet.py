@@ -41,8 +41,8 @@ async def load(client: Client, service: Payments, workers: Workers, runs: int, *
 
     began, lookups, chance = time.perf_counter(), service.calls["lookup"], random.Random(0)
     work = asyncio.gather(*map(one, orders), return_exceptions=True)
-    work.add_done_callback(lambda _: ended.append(time.perf_counter()))
     ended: list[float] = []
+    work.add_done_callback(lambda _: ended.append(time.perf_counter()))
     while not (await asyncio.wait([work], timeout=chance.uniform(*BETWEEN_KILLS)))[0]:
         if killing:
             victim, kills = chance.choice(workers.alive), kills + 1
@@ -57,7 +57,7 @@ async def load(client: Client, service: Payments, workers: Workers, runs: int, *
         for order_id, result in zip(orders, await work, strict=True)
         if isinstance(result, tuple) and order_of.get(result[0].id) == order_id
     ]
-    resumed = sum(any("." in step.id for step in outcome.steps) for outcome in right)
+    resumed = sum(any("." in step.id for step in outcome.steps) for outcome in right)  # Later attempts number so.
     duplicates = sum(max(0, paid[order_id] - 1) for order_id in orders)
     speed = f"{runs / (ended[0] - began):.1f}"
     return [runs, kills, resumed, service.calls["lookup"] - lookups, speed, duplicates, runs - len(right)]

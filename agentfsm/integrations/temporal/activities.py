@@ -175,7 +175,7 @@ async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:
         if run.state == "completed" or not (why and why.cancel_requested):
             raise _again("The worker has handed the run over.") from None
     assert run.outcome is not None
-    return run.outcome, replace(reports.stopped(run.outcome), **answer)
+    return run.outcome, replace(reports.of(run.outcome), **answer)
 
 
 def _worker_failed(outcome: Outcome) -> bool:

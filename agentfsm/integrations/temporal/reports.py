@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from attrs import evolve
@@ -23,12 +24,12 @@ _LONGEST_ANSWER = 750_000
 _LONGEST_TRACEBACK = 8000
 
 
-def stopped(outcome: Outcome) -> Report:
-    error = outcome.error and "".join(traceback.format_exception(outcome.error))[-_LONGEST_TRACEBACK:]
+def of(outcome: Outcome) -> Report:
+    error = None if outcome.error is None else "".join(traceback.format_exception(outcome.error))[-_LONGEST_TRACEBACK:]
     return Report(to_data(evolve(outcome, steps=outcome.steps[-_MOST_STEPS:])), error=error)
 
 
-def answer_fields(answer: Any) -> dict[str, str]:
+def answer_fields(answer: Any) -> dict[str, Any]:
     """An answer that can't travel must not hide the outcome, so it becomes the report's error."""
     try:
         text = dumps(answer)
@@ -40,7 +41,7 @@ def answer_fields(answer: Any) -> dict[str, str]:
 
 
 def never_started(run_id: str) -> Report:
-    return stopped(Outcome(run_id=run_id, state=RunState.CANCELLED, stop_reason="cancel", usage=NO_USAGE))
+    return of(Outcome(run_id=run_id, state=RunState.CANCELLED, stop_reason="cancel", usage=NO_USAGE))
 
 
 def from_store(tx: Transaction, run: StoredRun) -> Report:
@@ -73,4 +74,4 @@ def from_store(tx: Transaction, run: StoredRun) -> Report:
         resumable=operations.is_resumable(run),
     )
     answer = json.loads(tx.checkpoint(run.id) or "{}") if run.state == "completed" else {}
-    return Report(stopped(outcome).outcome, **answer)
+    return replace(of(outcome), **answer)
