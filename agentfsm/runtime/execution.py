@@ -335,6 +335,8 @@ class Execution:
         return self.host if self.host.is_loop else self.spare_loop()
 
     def spare_loop(self) -> Host:
+        if self.ended.done:  # Nobody is left to release it.
+            return OwnLoop(for_one_task=True)
         if self.own_loop is None:
             self.own_loop = OwnLoop()
         return self.own_loop

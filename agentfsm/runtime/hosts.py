@@ -220,14 +220,14 @@ _trio_scopes: dict[Any, tuple[Any, Any]] = {}
 class OwnLoop(_Asyncio):
     """An asyncio loop on a daemon thread, for async code that is reached from sync code."""
 
-    __slots__ = ("_released", "_tasks")
+    __slots__ = ("_for_one_task", "_released", "_tasks")
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_one_task: bool = False) -> None:
         import asyncio
 
         super().__init__(asyncio.new_event_loop())
         self._tasks: set[Any] = set()
-        self._released = Signal()
+        self._released, self._for_one_task = Signal(), for_one_task
         in_thread(self._serve)
 
     def release(self) -> None:
@@ -238,6 +238,8 @@ class OwnLoop(_Asyncio):
         task = super()._start(body, context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        if self._for_one_task:
+            self.release()
 
     def _serve(self) -> None:
         with self._asyncio.Runner(loop_factory=lambda: self.loop) as runner:

@@ -1,7 +1,10 @@
+from contextlib import suppress
+
 import anyio
 import pytest
 
 import agentfsm as fsm
+from agentfsm.testing import VirtualClock
 from tests.runtime.kit import Flag, Stopwatch, echo, hang, hold, running, stopped, stubborn, think, together, until
 
 
@@ -139,6 +142,24 @@ async def test_a_graceful_stop_lets_a_childs_step_finish_and_return(how):
     assert (saved, run.state) == (["result"], "max_turns")
 
 
+async def test_the_deepest_runs_stop_in_time_and_none_goes_deeper(how, release):
+    run, started, family = fsm.Run(grace=0.5), Flag(), Family()
+
+    async def deeper():
+        with suppress(RecursionError):
+            return await getattr(family, how)(deeper)
+        started.set()
+        return await stubborn(release)
+
+    async with running(run, deeper) as ending:
+        await started.wait()
+        run.cancel()
+    release.set()
+    assert isinstance(ending.error, fsm.RunCancelled)
+    assert "deeper" in ending.error.outcome.still_running
+    assert [(await child.wait()).state for child in family.children] == ["cancelled"] * 63
+
+
 async def test_no_child_starts_after_a_stop():
     run, called = fsm.Run(), []
 
@@ -169,3 +190,47 @@ async def test_a_step_that_times_out_cancels_its_sync_child(release):
 async def test_a_child_cannot_leave_its_parents_ledger():
     with pytest.raises(ValueError, match="parent's store"):
         await fsm.Run().execute(lambda: fsm.Run(conversation="other"))
+
+
+async def test_a_child_that_returns_just_past_its_deadline_has_not_shown_its_writes():
+    landed = []
+
+    @fsm.write
+    async def pay():
+        landed.append("paid")
+        return "receipt"
+
+    async def child():
+        receipt = await pay()
+        clock.skipped += 60  # The time has passed, and its timer has yet to fire.
+        return receipt
+
+    async def agent():
+        with pytest.raises(fsm.RunTimedOut):
+            await fsm.Run(deadline=30).execute(child)
+        return await fsm.Run().execute(child)
+
+    with VirtualClock() as clock:
+        assert await fsm.Run().execute(agent) == "receipt"
+    assert landed == ["paid"]
+
+
+def test_an_abandoned_step_of_a_completed_run_cannot_start_a_run_of_its_own():
+    landed, release, over = [], Flag(), Flag()
+
+    @fsm.read(timeout=0.01)
+    def delegate():
+        release.block()
+        try:
+            fsm.Run().execute_sync(fsm.write(landed.append), "paid")
+        finally:
+            over.set()
+
+    def agent():
+        with pytest.raises(fsm.StepTimedOut):
+            delegate()
+
+    fsm.Run().execute_sync(agent)
+    release.set()
+    over.block()
+    assert landed == []

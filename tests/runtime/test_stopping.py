@@ -441,3 +441,33 @@ async def test_cleanups_run_once_last_first_whatever_the_others_do(release):
     late = Flag()
     run.on_dispose(late.set)
     await late.wait()
+
+
+async def test_a_step_that_is_abandoned_while_its_loop_stalls_still_gets_its_cancel():
+    unwound = []
+
+    @fsm.read(timeout=0.001)
+    async def parse():
+        try:
+            while not fsm.current_step()._work.abandoned:
+                time.sleep(0.001)
+            await anyio.lowlevel.checkpoint()
+            await anyio.sleep_forever()
+        finally:
+            unwound.append(True)
+
+    for _ in range(8):  # Trio takes its tasks in a random order.
+        with pytest.raises(fsm.StepTimedOut):
+            await fsm.Run(grace=0.05).execute(parse)
+    await eventually(lambda: len(unwound) == 8)
+
+
+async def test_the_loop_that_is_made_for_a_late_cleanup_closes():
+    run, loops = fsm.Run(), []
+    await anyio.to_thread.run_sync(run.execute_sync, lambda: None)
+
+    @run.on_dispose
+    async def cleanup():
+        loops.append(asyncio.get_running_loop())
+
+    await eventually(lambda: loops and loops[0].is_closed())

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
@@ -264,6 +265,18 @@ async def test_a_write_that_says_it_applied_nothing_gives_an_ordinary_error(bank
     with pytest.raises(httpx.HTTPStatusError):
         await run.execute(bank.tool(not_applied=httpx.HTTPStatusError), "42")
     assert (run.state, run.outcome.steps[0].effect_status) == ("failed", "not_applied")
+
+
+async def test_a_write_that_raises_shows_its_error():
+    error = NameError("a bug")
+
+    @fsm.write
+    async def send():
+        raise error
+
+    with pytest.raises(fsm.EffectUncertain, match="it raised NameError") as caught:
+        await fsm.Run().execute(send)
+    assert caught.value.__cause__ is error
 
 
 async def test_a_nested_writes_word_is_not_the_outer_ones():
@@ -581,3 +594,57 @@ async def test_calls_are_told_apart_by_their_arguments_and_not_by_self_or_contex
     calls = partial(Service(1).send, RunContext("a"), first), partial(Service(2).send, RunContext("b"), item=second)
     await fsm.Run().execute(together, *calls)
     assert len(landed) == (1 if identical else 2)
+
+
+async def test_sync_code_on_the_loop_does_not_wait_for_a_lookup_that_needs_the_loop(release):
+    looking = Flag()
+
+    async def look_up(effect):
+        looking.set()
+        await release.wait()
+        return fsm.Applied("receipt")
+
+    @fsm.write(reconcile=look_up)
+    async def pay():
+        raise ConnectionError
+
+    @fsm.read
+    @asynccontextmanager
+    async def page():
+        yield "page"
+
+    async def browse():
+        await looking.wait()
+        with pytest.raises(fsm.StepError, match="not settled yet"):
+            fsm.read(str)()
+        release.set()
+        async with page() as text:
+            return text
+
+    assert await fsm.Run(deadline=20).execute(together, pay, browse) == ["receipt", "page"]
+
+
+async def uploading():
+    yield "half"
+    raise ConnectionError
+
+
+async def upload_in_chunks(**options):
+    return [chunk async for chunk in fsm.write(uploading, name="upload", **options)()]
+
+
+async def upload_by_lambda(**options):
+    return await fsm.write(lambda: anyio.sleep(0), name="upload", **options)()
+
+
+@pytest.mark.parametrize("agent", [upload_in_chunks, upload_by_lambda])
+async def test_a_stored_result_does_not_stand_in_for_a_stream_or_an_awaitable(chat, store, agent):
+    (effect,) = (await stopped(chat(), upload_in_chunks)).uncertain
+    fsm.resolve(effect.idempotency_key, fsm.Applied("receipt"), store)
+    with pytest.raises(fsm.AlreadyApplied, match="receipt"):
+        await chat().execute(agent)
+
+
+async def test_a_stream_that_its_lookup_confirms_gets_no_made_up_chunk():
+    with pytest.raises(fsm.AlreadyApplied, match="receipt"):
+        await fsm.Run().execute(upload_in_chunks, reconcile=lambda effect: fsm.Applied("receipt"))
