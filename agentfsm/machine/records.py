@@ -140,9 +140,11 @@ class Outcome:
         tally = Counter(f"{step.name} {'replayed' if step.replayed else step.status}" for step in self.steps)
         if tally:
             lines.append("  Steps: " + _listed([text if n == 1 else f"{text} ({n})" for text, n in tally.items()]))
+        raised = {s.idempotency_key: f" (it raised {type(s.error).__name__})" for s in self.steps if s.error}
         for effect in self.uncertain:
             subject = "" if effect.subject is None else f" for {effect.subject}"
-            lines.append(f"  May have happened: {effect.tool_name}{subject}, key {effect.idempotency_key}")
+            key = effect.idempotency_key
+            lines.append(f"  May have happened: {effect.tool_name}{subject}, key {key}{raised.get(key, '')}")
         if self.still_running:
             lines.append(f"  Still running: {_listed(list(self.still_running))}")
         if not self.stored:

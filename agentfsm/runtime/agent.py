@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from types import AsyncGeneratorType
 from typing import Any
 
 from agentfsm.machine.run import GRACEFUL_STOPS
@@ -76,6 +77,8 @@ class Agent(Work):
     def conclude(self) -> None:
         execution, error = self.execution, self.error
         self.concluded = True
+        if type(self.result) is AsyncGeneratorType:
+            error = TypeError(f"{self.name} yields, and so would run after its run. Execute a function that reads it.")
         if error is None and not self.abandoned:
             execution.notice_deadline()
             self.finished = not self.refused and not execution.ending
@@ -132,7 +135,8 @@ class Agent(Work):
             raise execution.error
         with execution.gate:
             outcome = execution.outcome()
-        raise STOPPED_IN.get(state, RunStopped)(outcome) from execution.error
+        doubts = (step.error for step in outcome.steps if step.status == "effect_uncertain" and step.error)
+        raise STOPPED_IN.get(state, RunStopped)(outcome) from execution.error or next(doubts, None)
 
     def _credit(self, *, seen: bool) -> None:
         if self.wrote:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,8 @@ def _is_stream_type(cls: type, kind: StepKind) -> bool:
     def has(*names: str) -> bool:
         return any(hasattr(cls, name) for name in names)
 
+    if issubclass(cls, (io.StringIO, io.BytesIO)) or cls.__module__ == "unittest.mock":  # They only look like one.
+        return False
     # A cursor that a write returns is its result; only a generator has yet to do the work.
     if has("gi_frame", "ag_frame") or (kind is not StepKind.WRITE and has("__next__", "__aiter__")):
         return True

@@ -36,6 +36,7 @@ Cleanup = TypeVar("Cleanup", bound=Callable[[], object])
 
 _LEAST_GRACE = 0.05
 """Even code that cooperates needs a moment to unwind."""
+_DEEPEST = 64
 
 
 class Limits(TypedDict, total=False):
@@ -79,6 +80,8 @@ class Run:
         caller = current_work()
         if caller is not None and caller.execution.machine.state == "completed" and not caller.interrupted:
             caller = None
+        if caller is not None and len(caller.execution.line) >= _DEEPEST:
+            raise RecursionError(f"Runs may be nested {_DEEPEST} deep. See why this agent keeps starting another.")
         execution = self._execution = Execution(
             self,
             os.urandom(8).hex() if id is None else text("id", id),

@@ -65,6 +65,8 @@ class Spec:
 
 
 def specify(kind: StepKind, function: Callable[..., Any], options: dict[str, Any]) -> Spec:
+    if isinstance(function, (staticmethod, classmethod)):
+        raise TypeError(f"Put @{type(function).__name__} above @{kind}, not below it.")
     if not callable(function):
         raise TypeError(f"{kind}() wraps a function, not {function!r}. Give options by keyword: {kind}(name=...).")
     allowed = ("name", "timeout", "needs", *_OPTIONS[kind])

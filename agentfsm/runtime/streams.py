@@ -8,12 +8,14 @@ from inspect import isawaitable
 from typing import Any
 
 from agentfsm.machine.step import StepKind
+from agentfsm.runtime.errors import NoActiveRun
 from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
 from agentfsm.runtime.pump import Move, Pump, Request, is_stream
 from agentfsm.runtime.refusal import refuse
 from agentfsm.runtime.spec import is_async
 from agentfsm.runtime.step import Step
 from agentfsm.runtime.waiting import await_reply, collect
+from agentfsm.runtime.work import current_work
 
 _Response = tuple[Any, BaseException | None]
 _MOVES = {"close": Move.CLOSE, "aclose": Move.CLOSE, **dict.fromkeys(("send", "asend", "throw", "athrow"), Move.NEXT)}
@@ -44,6 +46,8 @@ class _Consumer:
         if not serving and step.machine.state in ("succeeded", "failed") and not step.execution.ending:
             return await self._afterwards(request, host)
         if not serving and step.execution.ending:
+            if step.execution.ended.done and current_work() is None:
+                raise NoActiveRun(f"The stream of {step.name} has ended with its run. Read it inside the agent.")
             await refuse(step.parent, host)
         await await_reply(step, host)
         if request.unwinding and step.raises is None:

@@ -275,6 +275,8 @@ def test_a_nonsense_limit_is_refused(make, value):
 async def test_other_mistakes_name_their_mend():
     with pytest.raises(TypeError, match="no option 'retries'"):
         fsm.write(a_function, retries=1)
+    with pytest.raises(TypeError, match="Put @staticmethod above"):
+        fsm.read(staticmethod(a_function))
     with pytest.raises(TypeError, match="open_store"):
         fsm.Run(store="runs.db")
     run, coroutine = fsm.Run(), a_coroutine(1)

@@ -1,4 +1,6 @@
+import io
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from unittest.mock import MagicMock
 
 import anthropic
 import anyio
@@ -210,6 +212,24 @@ async def test_a_stream_that_is_closed_or_dropped_ends_its_step(leave, status):
     run = fsm.Run()
     await run.execute(agent)
     assert (statuses(run.outcome), run.outcome.steps[0].incomplete) == ([("numbers", status)], True)
+
+
+@pytest.mark.parametrize("value", [io.BytesIO(b"data"), MagicMock()], ids=["buffer", "mock"])
+async def test_what_only_looks_like_a_stream_is_a_result(value):
+    run = fsm.Run()
+    assert await run.execute(think, value) is value
+    assert statuses(run.outcome) == [("think", "succeeded")]
+
+
+async def test_a_stream_that_is_left_for_after_the_run_names_the_mend():
+    async def words():
+        yield await think()
+
+    with pytest.raises(TypeError, match="Execute a function that reads it"):
+        await fsm.Run().execute(words)
+    stream = await fsm.Run().execute(fsm.model(lambda: iter("ab")))
+    with pytest.raises(fsm.NoActiveRun, match="Read it inside the agent"):
+        next(stream)
 
 
 async def test_a_generator_keeps_send_throw_and_return():
