@@ -35,7 +35,7 @@ def script(history: list[Message]) -> Call | str:
         case [order]:
             return Call("refund", {"order_id": order["id"], "cents": order["cents"]})
         case [*_, refund]:
-            return f"I have refunded ${refund['cents'] / 100:.2f} for order {refund['order_id']} ({refund['id']})."
+            return f"I have refunded ${refund['cents'] / 100:.2f} for order {refund['order_id']}."
 
 
 MODEL = os.environ.get("OPENAI_MODEL") or "scripted"
