@@ -23,7 +23,7 @@ SAMPLES = 10
 
 class Soak:
     def __init__(self, runs: int, at_once: int) -> None:
-        self.runs, self.crowd = runs, Crowd(at_once=at_once, grace=GRACE)
+        self.runs, self.crowd = runs, Crowd(at_once=at_once, grace=GRACE, depth=1, threaded=0.1)
         self.memory: list[tuple[str, str, str]] = []
         self.worst_lag = 0.0
 

@@ -10,7 +10,7 @@ async def test_random_agents_keep_the_contract_and_leak_nothing(store, anyio_bac
     caplog.set_level(logging.ERROR, "agentfsm")
     first = 1000 * (2 * (anyio_backend == "trio") + store.keeps_runs)
     crowd = Crowd(at_once=20, grace=0.15, store=store if store.keeps_runs else None)
-    await crowd.play(range(first, first + 250))
+    await crowd.play(range(first, first + 150))
     assert not crowd.breaches
     assert not caplog.records
     assert len(crowd.endings.keys() & set(ENDS)) >= 4

@@ -11,8 +11,8 @@ from tests.runtime.chaos.plans import plan_for
 
 
 class Crowd:
-    def __init__(self, *, at_once, grace, store=None):
-        self._at_once, self._grace, self._store = at_once, grace, store
+    def __init__(self, *, at_once, grace, store=None, **shape):
+        self._at_once, self._grace, self._store, self._shape = at_once, grace, store, shape
         self.endings = Counter()
         self.worst_overrun = -inf
         self.breaches = defaultdict(list)
@@ -34,7 +34,7 @@ class Crowd:
                 self.breaches[kind] += leaked
 
     async def _play(self, seed):
-        episode = Episode(plan_for(seed), self._grace, self._store)
+        episode = Episode(plan_for(seed, **self._shape), self._grace, self._store)
         await episode.play()
         for attempt in episode.attempts:
             self.endings[attempt.run.state] += 1

@@ -59,16 +59,17 @@ class Plan(NamedTuple):
     """How the same work is tried again if it has not completed."""
 
 
-def plan_for(seed):
-    return _Planner(seed).plan()
+def plan_for(seed, *, depth=3, threaded=0.5):
+    """Its nodes nest up to `depth`. `threaded` is the chance that it has sync code."""
+    return _Planner(seed, depth, threaded).plan()
 
 
 class _Planner(Random):
-    def __init__(self, seed):
+    def __init__(self, seed, depth, threaded):
         super().__init__(seed)
         self.numbers = count(1)
         self.trouble = self.choice([0.05, 0.2, 0.5])
-        self.threads = self.choice([0, 0, 0.3, 1])
+        self.depth, self.threads = depth, self.maybe(threaded, 0.3, 1) or 0
 
     def maybe(self, chance, *values):
         return self.choice(values) if self.random() < chance else None
@@ -95,7 +96,7 @@ class _Planner(Random):
         return tuple(self.node(depth) for _ in range(self.randint(1, most)))
 
     def node(self, depth):
-        roll = self.random() if depth < 3 else 1
+        roll = self.random() if depth < self.depth else 1
         if roll < 0.2:
             return Parallel(tuple(self.nodes(depth + 1) for _ in range(self.randint(2, 3))))
         if roll < 0.3:
@@ -123,7 +124,7 @@ class _Planner(Random):
             retries=self.choice([0, 1]) if kind == "read" else 0,
             on_error=self.on_error(),
             patience=self.maybe(0.1, 0.1 * self.random()),
-            inner=self.nodes(depth + 1) if depth < 3 and self.random() < 0.2 else (),
+            inner=self.nodes(depth + 1) if depth < self.depth and self.random() < 0.2 else (),
         )
         if kind != "write":
             return call
