@@ -71,7 +71,7 @@ class GuardedClient:
             return await self._send(tool, arguments, *args, **options)
 
         try:
-            return await self._step(tool, call)(**arguments or {})  # type: ignore[no-any-return]
+            return _as_result(await self._step(tool, call)(**arguments or {}))
         except ToolFailed as failure:
             return failure.result
         except Misfit as misfit:
@@ -141,6 +141,13 @@ async def answer_of(request: Awaitable[types.CallToolResult]) -> types.CallToolR
 def declared_by(annotations: types.ToolAnnotations | None) -> Annotations:
     annotations = annotations or types.ToolAnnotations()
     return {"read_only": bool(annotations.read_only_hint), "idempotent": bool(annotations.idempotent_hint)}
+
+
+def _as_result(value: Any) -> types.CallToolResult:
+    """A lookup or a reviewer may give any value for a write's result."""
+    if isinstance(value, types.CallToolResult):
+        return value
+    return types.CallToolResult(content=[types.TextContent(text=as_text(value))])
 
 
 def _error(text: str) -> types.CallToolResult:

@@ -18,3 +18,8 @@ def model():
 def payments():
     with Payments() as payments:
         yield payments
+
+
+@pytest.fixture(params=["plain", "streamed"])
+def stream(request):
+    return request.param == "streamed"

@@ -9,7 +9,6 @@ class Agent:
 
 import asyncio
 import itertools
-import uuid
 from importlib import import_module
 from pathlib import Path
 
@@ -17,93 +16,17 @@ import pytest
 
 import agentfsm as fsm
 from examples.loopback import Call, Reply
-from tests.integrations.shop import FIND, READS, REFUND, Shop, until
+from tests.integrations.conversation import Chat, status, steps
+from tests.integrations.shop import FIND, REFUND, until
 
 ADAPTERS = sorted(path.stem for path in (Path(__file__).parent / "adapters").glob("[!_]*.py"))
-GRACE = 1.0
-
-
-class Chat:
-    """One conversation with one agent."""
-
-    def __init__(self, adapter, stream, model, payments):
-        self.sync = getattr(adapter, "sync", False)
-        self.shop = Shop(payments, sync=self.sync)
-        self.stream = stream
-        self.model = model
-        self.agent = None
-        self.id = uuid.uuid4().hex
-        self._adapter = adapter
-
-    def build(self, script, reads=READS, **declarations):
-        self.model.play(script)
-        tools = list(self.shop.tools.values())
-        self.agent = self._adapter(self.model, tools, stream=self.stream, reads=reads, **declarations)
-
-    def run(self, **limits):
-        return fsm.Run(conversation=self.id, **{"grace": GRACE, **limits})
-
-    async def say(self, run=None, prompt="Refund order 42."):
-        return await (run or self.run()).execute(self.agent.turn, prompt)
-
-    async def stopped(self, run, error=fsm.RunCancelled):
-        with pytest.raises(error) as stopped:
-            await self.say(run)
-        return stopped.value.outcome
-
-    async def cancelled_when(self, condition, run=None, error=fsm.RunCancelled, **how):
-        run = run or self.run()
-        stopping = asyncio.create_task(self.stopped(run, error))
-        await until(lambda: stopping.done() or condition())
-        run.cancel(**how)
-        return await stopping
-
-    def results(self):
-        """What the model was last shown, as (tool, result) in the order of the calls."""
-        history = self.model.requests[-1].history
-        answers = {message.call_id: message.text for message in history if message.role == "tool"}
-        return [(call.name, answers[call.id]) for message in history for call in message.calls]
-
-    async def next_turn(self):
-        """The results as the next turn shows them, which the provider must accept."""
-        self.model.play(["Hello again."])
-        assert await self.say(prompt="Are you there?") == "Hello again."
-        prompts = [message.text for message in self.model.requests[-1].history if message.role == "user"]
-        assert "".join(prompts).count("Refund order 42.") == 1
-        return self.results()
-
-
-@pytest.fixture(params=["plain", "streamed"])
-def stream(request):
-    return request.param == "streamed"
 
 
 @pytest.fixture(params=ADAPTERS)
 async def chat(request, stream, model, payments):
-    chat = Chat(import_module(f"tests.integrations.adapters.{request.param}").Agent, stream, model, payments)
-    before = asyncio.all_tasks()
-    yield chat
-    chat.shop.released.set()
-    await chat.agent.aclose()
-    assert model.rejected == []
-
-    def leaked():
-        return [task for task in asyncio.all_tasks() - before if "anyio" not in task.get_coro().__qualname__.lower()]
-
-    for _ in range(400):
-        if not (left := [task for task in leaked() if "TestRunner" not in task.get_coro().__qualname__]):
-            break
-        await asyncio.sleep(0.005)
-    assert left == []
-
-
-def steps(outcome, name):
-    return [step for step in outcome.steps if step.name == name]
-
-
-def status(outcome, name):
-    (step,) = steps(outcome, name)
-    return step.status
+    adapter = import_module(f"tests.integrations.adapters.{request.param}").Agent
+    async with Chat(adapter, stream, model, payments) as chat:
+        yield chat
 
 
 async def test_model_calls_and_tools_become_steps(chat, payments):
@@ -157,20 +80,17 @@ async def test_cancel_in_a_slow_read(chat, payments):
 
 
 async def test_deadline_over_a_blocked_sync_tool(chat):
-    chat.build(["Hello."])
-    await chat.say(prompt="Hello.")  # A first call imports a lot, which would use up the deadline.
-    chat.model.play([Call("blocked")])
-    outcome = await chat.stopped(chat.run(deadline=1.5), fsm.RunTimedOut)
-    assert chat.shop.entered.is_set() and outcome.still_running == ("blocked",)
+    chat.build([Call("blocked")])
+    run = await chat.outlasted(lambda run, clock: clock.advance(100), fsm.RunTimedOut)
+    assert run.outcome.still_running == ("blocked",)
     ((_, result),) = await chat.next_turn()
     assert "interrupted" in result
 
 
 async def test_a_tool_that_swallows_the_cancel(chat, model):
     chat.build([Call("stubborn"), REFUND])
-    run = chat.run()
-    outcome = await chat.cancelled_when(chat.shop.entered.is_set, run)
-    assert outcome.still_running == ("stubborn",)
+    run = await chat.outlasted(lambda run, clock: run.cancel(), fsm.RunCancelled)
+    assert run.outcome.still_running == ("stubborn",)
     chat.shop.released.set()
     await until(lambda: not run.outcome.still_running)
     assert len(model.requests) == 1

@@ -9,8 +9,8 @@ from agents import Agent
 from agents.mcp import MCPServer
 
 from agentfsm.integrations.core import Declarations, Policy
-from agentfsm.integrations.openai_agents.agent import Guard, Guarded
-from agentfsm.integrations.openai_agents.runner import STANDS_FOR, install_runner
+from agentfsm.integrations.openai_agents.agent import STANDS_FOR, Guard, Guarded
+from agentfsm.integrations.openai_agents.runner import install_runner
 
 __all__ = ["guard"]
 
@@ -31,5 +31,5 @@ def guard(agent: A, /, *, trusted: Iterable[MCPServer] = (), **declarations: Unp
         raise TypeError(f"trusted= takes a list of the agent's MCP servers, not {trusted!r}.")
     policy = Policy("openai_agents.guard(agent, {})", "await fsm.Run().execute(Runner.run, agent, ...)", **declarations)
     install_runner()
-    guarded = vars(agent)[STANDS_FOR] = Guard(policy, servers).agent(agent)
+    guarded = vars(agent)[STANDS_FOR] = Guard(policy, servers).copy(agent)
     return guarded

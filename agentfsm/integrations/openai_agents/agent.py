@@ -18,6 +18,9 @@ from agentfsm.integrations.openai_agents.turns import current_turns
 T = TypeVar("T")
 A = TypeVar("A", bound=Agent[Any])
 
+STANDS_FOR = "_agentfsm_copy"
+"""On an agent that was given to `guard`. In a run its copy stands for it, so that a lost assignment loses no guard."""
+
 _MARK = "_agentfsm_guarded"
 
 
@@ -33,14 +36,18 @@ class Guard:
         """Always the same copy, as the SDK tells agents apart by identity. One with a guard of its own keeps it."""
         if isinstance(agent, Guarded):
             return agent
+        known = self._copies.get(id(agent))
+        return known[1] if known else vars(agent).get(STANDS_FOR) or self.copy(agent)  # type: ignore[no-any-return]
+
+    def copy(self, agent: A) -> A:
         key, cls = id(agent), type(agent)
-        if key not in self._copies:
-            if cls not in self._classes:  # The guard is on the class, so that `clone` keeps it.
-                self._classes[cls] = type(cls.__name__, (Guarded, cls), {"_guard": self})
-            guarded: Any = object.__new__(self._classes[cls])
-            vars(guarded).update(vars(agent), tools=list(agent.tools), handoffs=list(agent.handoffs))
-            self._copies[key] = weakref.ref(agent, lambda _: self._copies.pop(key)), guarded
-        return self._copies[key][1]  # type: ignore[no-any-return]
+        if cls not in self._classes:  # The guard is on the class, so that `clone` keeps it.
+            self._classes[cls] = type(cls.__name__, (Guarded, cls), {"_guard": self})
+        guarded: A = object.__new__(self._classes[cls])
+        vars(guarded).update(vars(agent), tools=list(agent.tools), handoffs=list(agent.handoffs))
+        vars(guarded).pop(STANDS_FOR, None)
+        self._copies[key] = weakref.ref(agent, lambda _: self._copies.pop(key)), guarded
+        return guarded
 
     def tool(self, tool: Tool) -> Tool:
         guarded = guarded_tool(tool, self.policy, self._trusted)
@@ -103,8 +110,11 @@ class Guarded:
     def model(self, model: Model | str | None) -> None:
         vars(self)["model"] = model
 
-    async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
-        """The SDK asks before each model call, so this also finds a runner that would go round the guard."""
+    async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> Any:
+        """The SDK asks before each model call, so this is where a runner that goes round the guard is found."""
         self._guard.policy.caller()
         current_turns()
+        return await super().get_system_prompt(run_context)  # type: ignore[misc]
+
+    async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         return [self._guard.tool(tool) for tool in await super().get_mcp_tools(run_context)]  # type: ignore[misc]

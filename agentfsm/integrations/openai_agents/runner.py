@@ -13,13 +13,13 @@ from typing import Any
 from agents import Agent, MaxTurnsExceeded, RunConfig, RunResult, RunResultStreaming, RunState, UserError
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
-from agentfsm.integrations.openai_agents.agent import Guard, Guarded
+from agentfsm.integrations.openai_agents.agent import STANDS_FOR, Guard, Guarded
 from agentfsm.integrations.openai_agents.model import GuardedProvider
 from agentfsm.integrations.openai_agents.turns import TURNS, Turns
+from agentfsm.runtime.hosts import running_loop
 from agentfsm.runtime.work import current_work
 
-STANDS_FOR = "_agentfsm_copy"
-"""On an agent that was given to `guard`. In a run its copy stands for it, so that a lost assignment loses no guard."""
+_READ_INSIDE = "A streamed run must be started and read inside the async function that is given to run.execute."
 
 _GUARD: ContextVar[Guard | None] = ContextVar("agentfsm.guard", default=None)
 
@@ -75,12 +75,16 @@ def _stop_for(error: BaseException) -> str | None:
 
 
 class _RunnerCall:
+    _cut_short = False
+
     def __init__(self, agent: Guarded, input: Any, options: dict[str, Any]) -> None:
         self._guard = agent._guard
         execution = self._guard.policy.caller().execution
         if isinstance(input, RunState) and not isinstance(input._current_agent, Guarded | None):
             raise UserError("This RunState has the agent without its guard. Load it with the one that guard returned.")
         execution.stop_for = _stop_for
+        if running_loop() is None:
+            raise UserError(_READ_INSIDE)
         self._run, self._loop = execution.run, asyncio.get_running_loop()
         self._outermost = _GUARD.get() is None
         self.turns = Turns(execution, options.get("session"))
@@ -124,6 +128,8 @@ class _RunnerCall:
             own_cancel(mode)
 
         async def stream_events() -> AsyncIterator[Any]:
+            if self._cut_short:
+                raise UserError(_READ_INSIDE)
             try:
                 async with aclosing(own_events()) as events:  # type: ignore[type-var]
                     async for event in events:
@@ -133,6 +139,7 @@ class _RunnerCall:
 
         async def stop_stream() -> None:
             if not task.done():
+                self._cut_short = True
                 own_cancel()
                 await asyncio.wait([task])
 

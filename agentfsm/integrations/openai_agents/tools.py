@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from agents import (
+    Agent,
     ApplyPatchTool,
     CustomTool,
     FunctionTool,
@@ -81,8 +82,7 @@ def _guard_function(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer
         invoke = _checking_input(_on_a_thread(invoke) if hasattr(invoker, _SYNC_FUNCTION_TOOL_MARKER) else invoke)
 
     async def step(context: ToolContext[Any], text: str) -> Any:
-        turns = current_turns()
-        call = turns.call(policy, name, context.tool_call_id, context.tool_call, tool)
+        call = current_turns().call(policy, name, context.tool_call_id, context.tool_call, _is_checked(tool, context))
         try:
             return await call.run(partial(invoke, context, text), _arguments(text), **known)
         except _BadInput as error:
@@ -95,6 +95,14 @@ def _guard_function(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer
         invoker._invoke_tool_impl = step  # type: ignore[union-attr]
     else:
         tool.on_invoke_tool = step
+
+
+def _is_checked(tool: FunctionTool, context: ToolContext[Any]) -> bool:
+    """Whether a guardrail may stand between the tool's result and the session."""
+    agent, config = context.agent, context.run_config
+    if isinstance(agent, Agent) and agent.tool_use_behavior != "run_llm_again":  # The result may be the final output.
+        return bool(tool.tool_output_guardrails or agent.output_guardrails or (config and config.output_guardrails))
+    return bool(tool.tool_output_guardrails)
 
 
 def _as_error_output(context: ToolContext[Any], error: Exception) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from agents import FunctionTool, ItemHelpers, ModelResponse, RunResultStreaming, Session, Usage, UserError
+from agents import ItemHelpers, ModelResponse, RunResultStreaming, Session, Usage, UserError
 from openai.types.responses import ResponseFunctionToolCall
 
 from agentfsm.integrations.core import NEVER_STARTED, Call, Policy, Result
@@ -41,7 +41,7 @@ class Turns:
 
     def __init__(self, execution: Execution, session: Session | None) -> None:
         self._execution, self._session = execution, session
-        self._calls: dict[str | None, tuple[Call, ResponseFunctionToolCall | None, FunctionTool | None]] = {}
+        self._calls: dict[str | None, tuple[Call, ResponseFunctionToolCall | None, bool]] = {}
 
     def begin(self, input: Any) -> None:
         """The SDK has saved the turn before."""
@@ -53,10 +53,10 @@ class Turns:
         name: str,
         call_id: str | None,
         request: ResponseFunctionToolCall | None = None,
-        tool: FunctionTool | None = None,
+        checked: bool = False,
     ) -> Call:
         call = Call(policy, name, call_id, self._history)
-        self._calls[call_id] = call, request, tool
+        self._calls[call_id] = call, request, checked
         return call
 
     def _history(self) -> Iterable[tuple[str, Any]]:
@@ -101,10 +101,10 @@ class Turns:
         return ModelResponse([*self.reply, *others], Usage(), None).to_input_items()
 
     def _output(self, item: Any) -> Any:
-        call, request, tool = self._calls.get(item["call_id"], (None, None, None))
+        call, request, checked = self._calls.get(item["call_id"], (None, None, False))
         result = NEVER_STARTED if call is None else call.result()
-        if tool is not None and request is not None and not result.is_error:
-            if not tool.tool_output_guardrails:
+        if request is not None and not result.is_error:
+            if not checked:
                 return ItemHelpers.tool_call_output_item(request, result.value)
             result = _UNCHECKED
         return {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.text}
