@@ -6,33 +6,28 @@ the gate, unless they are async or take a transaction.
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from attrs import evolve
 
-from agentfsm.machine.codec import dumps, from_data
-from agentfsm.machine.effects import UNRESOLVED, Action, Applied, Effect, NotApplied, decide
+from agentfsm.machine.effects import Action, Applied, Effect, NotApplied
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.runtime.arguments import canonical, digest
+from agentfsm.runtime.claim import Claim
 from agentfsm.runtime.errors import AlreadyApplied, NotApproved
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.pump import is_stream
 from agentfsm.runtime.reconciliation import COMPENSATED, Reconciliation
-from agentfsm.runtime.spec import Spec, function_name
+from agentfsm.runtime.replay import answer_from, stored_form
+from agentfsm.runtime.spec import Spec
 from agentfsm.runtime.step import Step
 from agentfsm.runtime.work import Work
-from agentfsm.store import operations
-from agentfsm.store.protocol import Transaction
 
 _POLL = 0.02
 """Seconds between looks at a write that another run has in flight."""
-_TAKING = (Action.SEND, Action.SEND_SAME_KEY, Action.RECONCILE)
 
 
 class Write(Step):
@@ -42,8 +37,6 @@ class Write(Step):
     reconciling = False
     approval = False
     _sent: Effect | None = None
-    _action: Action | None = None
-    _met: Effect | None = None
     _text: str | None = None
     _reconciliation: Reconciliation | None = None
     _awaited: Signal | None = None
@@ -54,16 +47,15 @@ class Write(Step):
         bound = parameters.bind(args, kwargs)
         self.arguments = parameters.chosen(bound)
         self.digest = digest(spec.identity, self.arguments)
-        self._subject = None if spec.subject is None else canonical(parameters.ask(spec.subject, bound))
-        self._scope = digest(root.conversation, None if root.conversation else root.id, spec.name, self._subject)
+        subject = None if spec.subject is None else canonical(parameters.ask(spec.subject, bound))
         self.approval = bool(parameters.ask(spec.approve, bound) if callable(spec.approve) else spec.approve)
-        self._new_key = os.urandom(16).hex()
         super().__init__(spec, parent, args, kwargs, host)
         self.call_id = None if self.tool_call is None else self.tool_call.id
         for work in parent.lineage():
             work.began_write = True
         with root.gate:
             self._keeper = root.keep()
+        self._claim = Claim(self, self._keeper, subject)
 
     def same_turn(self, other: Write) -> bool:
         return self.execution is other.execution and self.round == other.round
@@ -130,18 +122,17 @@ class Write(Step):
                 self.skip(NotApproved(f"{self.name} was not sent: its arguments changed after approval was asked."))
 
     async def _check_scope(self, host: Host) -> None:
-        await self._wait(
-            host, lambda done: self._keeper.submit(self._claim, partial(self._claimed, done), durable=True)
-        )
-        met = self._met
+        claim, submit = self._claim, self._keeper.submit
+        await self._wait(host, lambda done: submit(claim.make, partial(self._claimed, done), durable=True))
+        action, met = claim.action, claim.met
         if self.closed or met is None:
             return
-        if self._action is Action.WAIT:
+        if action is Action.WAIT:
             await self._wait(host, partial(self._when_worth_a_look, met))
-        elif self._action is Action.RECONCILE:
+        elif action is Action.RECONCILE:
             await self._reconcile(host)
-        elif self._action in (Action.REPLAY, Action.ALREADY_APPLIED):
-            self._answer_from(met)
+        elif action in (Action.REPLAY, Action.ALREADY_APPLIED):
+            answer_from(met, self, self._keeper.ledger, identical=action is Action.REPLAY)
 
     def _when_worth_a_look(self, effect: Effect, done: Callable[[], None]) -> None:
         holder = self._keeper.ledger.holders.get(effect.idempotency_key)
@@ -152,92 +143,23 @@ class Write(Step):
         else:
             self.execution.call_at(self.execution.clock.now() + _POLL, done)
 
-    def _claim(self, tx: Transaction) -> tuple[Action, Effect | None]:
-        """Checks the scope, and stores the intent if it is free. A repeated commit finds its own intent."""
-        keeper, root = self._keeper, self.execution.root
-        effects = keeper.effects_in(tx, self._scope)
-        with self.execution.gate:
-            if self.closed:
-                return Action.WAIT, None
-            taken = self._met if self._action in _TAKING else None
-            if taken is not None and taken.status is EffectStatus.IN_FLIGHT and taken in effects:
-                return self._action or Action.SEND, taken
-            around = {work.key for work in self.parent.lineage()}
-            effects = [effect for effect in effects if effect.idempotency_key not in around]
-            for effect in effects:
-                if effect.status not in UNRESOLVED:
-                    self.execution.set_uncertain(effect, False)
-            action, met = decide(keeper.ledger.view(self, effects, tx.now, keeper.began_at), effects)
-        if action not in _TAKING:
-            return action, met
-        if met is None:
-            met = Effect(
-                idempotency_key=self._new_key,
-                tool_name=self.name,
-                subject=self._subject,
-                run_id=root.id,
-                step_id=self.id,
-                call_id=self.call_id,
-                conversation=root.conversation,
-                scope=self._scope,
-                digest=self.digest,
-                holder=root.id,
-                sent_at=tx.now,
-                updated_at=tx.now,
-            )
-        else:
-            met = operations.take(met, root.id, tx.now)
-            if action is Action.SEND_SAME_KEY:
-                met = evolve(met, run_id=root.id, step_id=self.id, call_id=self.call_id)
-        self._action, self._met = action, met
-        tx.put_effect(met)
-        return action, met
-
-    def _claimed(self, done: Callable[[], None], claim: tuple[Action, Effect | None] | None, error: Any) -> None:
+    def _claimed(self, done: Callable[[], None], committed: bool | None, error: Exception | None) -> None:
         """If the commit has failed it may still have landed, so what it would have taken is given back."""
-        if claim is not None and claim[1] is not None:
-            self._action, self._met = claim
-        if self._met is not None and self._action in _TAKING:
-            self.held = self._met
-            self._keeper.ledger.holders[self.held.idempotency_key] = self
-            if self._action is not Action.RECONCILE:
-                self.key = self.held.idempotency_key
-            if self.closed or claim is None:
+        if (taken := self._claim.taken) is not None:
+            earlier = self._claim.action is Action.RECONCILE
+            self.held = taken
+            self._keeper.ledger.holders[taken.idempotency_key] = self
+            if not earlier:
+                self.key = taken.idempotency_key
+            if self.closed or not committed:
                 self._give_back()
-            elif self._action is Action.RECONCILE:
+            elif earlier:
                 self._doubt()
         if error is not None:
             self.execution.root.fail(error)
-        if claim is None:
+        if not committed:
             self.skip()
         done()
-
-    def _answer_from(self, earlier: Effect) -> None:
-        key, results = earlier.idempotency_key, self._keeper.ledger.results
-        known = key in results or earlier.result is not None
-        result = results[key] if key in results else self._decode(earlier.result)
-        with self.execution.gate:
-            if self.machine.state != "pending":
-                return
-            self.key = key
-            if self._action is Action.REPLAY and known and self._takes_a_value():
-                self.result = result
-                self.fire("replay")
-                self.close()
-            else:
-                self.skip(AlreadyApplied(earlier, result))
-
-    def _takes_a_value(self) -> bool:
-        """A lambda can't be marked async, so one that is called on a loop may stand for something to await."""
-        spec = self.spec
-        unsure = self.caller_host.blocks_a_loop and not spec.proven and function_name(spec.function) == "<lambda>"
-        return not (spec.streams or (unsure and self.tool_call is None))
-
-    def _decode(self, text: str | None) -> Any:
-        data = None if text is None else json.loads(text)
-        with suppress(Exception):  # A reviewer's result, or an old one, may not fit the declared type.
-            return from_data(data, self.spec.result_type)
-        return data
 
     async def _reconcile(self, host: Host) -> None:
         with self.execution.gate:
@@ -334,7 +256,7 @@ class Write(Step):
     def _release(self, status: EffectStatus, text: str | None = None) -> Effect:
         assert self.held is not None
         effect = evolve(self.held, status=status, result=text, holder=None, updated_at=self._keeper.store_time())
-        self.held = self._action = None
+        self.held = self._claim.action = None
         self._keeper.record(effect)
         # A confirmed write stays a sibling of its turn's other calls while its result is on the way to its caller.
         if status is not EffectStatus.CONFIRMED or self.left or effect.idempotency_key != self.key:
@@ -343,7 +265,7 @@ class Write(Step):
 
     def _give_back(self) -> None:
         """Releases an entry that it has taken but not used."""
-        self._release(EffectStatus.UNCERTAIN if self._action is Action.RECONCILE else EffectStatus.NOT_APPLIED)
+        self._release(EffectStatus.UNCERTAIN if self._claim.action is Action.RECONCILE else EffectStatus.NOT_APPLIED)
 
     def delivered(self) -> None:
         super().delivered()
@@ -406,9 +328,3 @@ class Write(Step):
         super().close()
         if self._awaited is not None:
             self._awaited.set()
-
-
-def stored_form(result: Any) -> str | None:
-    with suppress(Exception):
-        return dumps(result)
-    return None
