@@ -175,11 +175,11 @@ class Keeper:
     def _in_turn(self, transact: Callable[[], Any], then: Then) -> None:
         """One at a time and in order: an older checkpoint must not replace one that has marked writes as seen."""
         if self._desk is None or not self._store.lanes:
-            return then(*_persist(transact, until=0.0))
+            then(*_persist(transact, until=0.0))
+            return
         self._commits.append(partial(self._on_a_lane, self._desk, transact, then, time.monotonic() + PATIENCE))
         if len(self._commits) == 1:
             self._desk.enqueue(self._commits[0])
-        return None
 
     def _on_a_lane(self, desk: Desk, transact: Callable[[], Any], then: Then, give_up_at: float) -> None:
         result = _persist(transact, until=give_up_at)
