@@ -14,7 +14,7 @@ import anyio
 
 from agentfsm.machine.text import printable
 from agentfsm.runtime.hosts import drive
-from agentfsm.runtime.run import Limits, Run
+from agentfsm.runtime.run import Limits, Question, Run
 from agentfsm.runtime.spec import is_async
 from agentfsm.runtime.threads import in_thread
 from agentfsm.testing.faults import Fault
@@ -40,23 +40,24 @@ def stop_everywhere(
     *,
     only: str | None = None,
     backend: Literal["asyncio", "trio"] = "asyncio",
+    answer: Callable[[Question], object] | None = None,
     conversation: str | None = None,
     **limits: Unpack[Limits],
 ) -> list[Trial]:
     """Calls `scenario(trial)` once to find the agent's steps, and then once for each fault at each step.
 
     The scenario, async or sync, sets up a fresh world, calls `trial.execute` or `trial.execute_sync`, and asserts.
-    The first failure raises `TrialFailed`. `conversation` and the limits are those of `Run`.
+    The first failure raises `TrialFailed`. `answer` replies to steps that await input; without it, every write is
+    approved. `conversation` and the limits are those of `Run`.
     """
     __tracebackhide__ = True
     Run(conversation=conversation, **limits)  # Bad limits are no fault of the scenario.
+    new_trial = partial(Trial, limits={**limits}, conversation=conversation, answer=answer)
     result: Future[list[Trial]] = Future()
 
     async def trials() -> None:
         try:
-            result.set_result(
-                await _trials(scenario, partial(Trial, limits={**limits}, conversation=conversation), only)
-            )
+            result.set_result(await _trials(scenario, new_trial, only))
         except BaseException as error:
             result.set_exception(error)
 
@@ -93,6 +94,7 @@ async def _try(scenario: Scenario, trial: Trial) -> Trial:
         pending: Any = scenario(trial)
         if isawaitable(pending):
             if not is_async(scenario):
+                getattr(pending, "close", lambda: None)()
                 raise TypeError("This scenario returns something to await. Define it with `async def`.")
             await pending
     except BaseException as error:

@@ -14,6 +14,7 @@ import attrs
 
 from agentfsm.machine.records import Record
 from agentfsm.runtime.clock import SYSTEM_CLOCK
+from agentfsm.runtime.errors import Refused
 from agentfsm.runtime.execution import Execution
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import THREAD, Host, async_host, drive
@@ -122,7 +123,8 @@ class Injector(Observer):
         self._strike()
         if (self._fault.kind, self._fault.moment) != ("lost_reply", "during"):
             await self._pass_time(step, host)
-        raise LostReply("The reply was lost.")
+        # A cancel is no error of the function's, which `not_applied=` might match.
+        raise Refused if step.interrupted else LostReply("The reply was lost.")
 
     async def _pass_time(self, step: Step, host: Host) -> None:
         """Until the run gives up on the step. Its siblings finish first, so that the jump doesn't cut them off."""

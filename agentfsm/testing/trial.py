@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
 
 from agentfsm.machine.effects import NotApplied
-from agentfsm.machine.records import Outcome
+from agentfsm.machine.records import Outcome, Record
 from agentfsm.runtime.environment import ENVIRONMENT
 from agentfsm.runtime.errors import RunStopped, StepError
+from agentfsm.runtime.execution import Execution
 from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
-from agentfsm.runtime.run import Run
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.run import Question, Run
+from agentfsm.runtime.step import Step
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.protocol import Store
 from agentfsm.testing.clock import VirtualClock
@@ -21,10 +25,40 @@ from agentfsm.testing.faults import Fault, Injector, wait_until
 from agentfsm.testing.witness import Witness
 
 
+def _approve(question: Question) -> bool:
+    if not question.approval:
+        raise TypeError(f"{question.name} awaits an answer. Give stop_everywhere answer=lambda question: ...")
+    return True
+
+
+class _Respondent(Observer):
+    """Stands for the person who answers steps that await input."""
+
+    def __init__(self, answer: Callable[[Question], object]) -> None:
+        self._answer = answer
+
+    def recorded(self, record: Record, step: Step | None) -> None:
+        if step is not None and record.trigger == "ask":
+            step.execution.gate.post(partial(self._reply, step.execution.root))
+
+    def _reply(self, root: Execution) -> None:
+        try:
+            for question in root.run.waiting:
+                root.run.answer(question.step_id, self._answer(question))
+        except Exception as error:
+            root.fail(error)
+
+
 class Trial:
     """What a scenario is given. `fault` is `None` in the first trial, which finds the steps."""
 
-    def __init__(self, fault: Fault | None, limits: dict[str, Any], conversation: str | None) -> None:
+    def __init__(
+        self,
+        fault: Fault | None,
+        limits: dict[str, Any],
+        conversation: str | None,
+        answer: Callable[[Question], object] | None,
+    ) -> None:
         self.fault = fault
         self.answer: Any = None
         """What the last `execute` would have returned, or `None` if it would have raised."""
@@ -33,6 +67,7 @@ class Trial:
         self._limits, self._conversation = limits, conversation
         self._clock, self._witness = VirtualClock(), Witness()
         self._injector = Injector(fault, self._clock, self._witness)
+        self._respondent = _Respondent(answer or _approve)
 
     async def execute(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outcome:
         """Runs the agent, resumes it if the fault was a crash, checks the contract, and returns the outcome.
@@ -63,7 +98,7 @@ class Trial:
 
     def _make(self, make: Callable[[], Run]) -> Run:
         outer = ENVIRONMENT.get()
-        observers = (*outer.observers, self._witness, self._injector)
+        observers = (*outer.observers, self._witness, self._injector, self._respondent)
         token = ENVIRONMENT.set(attrs.evolve(outer, clock=self._clock, store=self.store, observers=observers))
         try:
             return make()

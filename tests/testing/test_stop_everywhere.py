@@ -285,3 +285,15 @@ def test_real_clients_and_a_stream_that_is_struck_halfway():
     cut = outcomes["cancel during create#2"].steps[-1]
     assert (cut.status, cut.incomplete, cut.text) == ("cancelled", True, "It")
     assert outcomes["crash during create#2"].state == "completed"
+
+
+def test_writes_are_approved_and_other_questions_need_an_answer(explore):
+    assert explore(lambda bank: {"approve": True})["None"] == ("completed", 1)
+
+    def scenario(trial):
+        trial.execute_sync(fsm.read(lambda: fsm.current_step().wait_for_answer_sync("Which order?"), name="ask"))
+        assert trial.fault or trial.answer == "Which order? 42"
+
+    stop_everywhere(scenario, answer=lambda question: f"{question.content} 42")
+    with pytest.raises(TrialFailed, match="ask awaits an answer"):
+        stop_everywhere(scenario)
