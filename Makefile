@@ -11,6 +11,8 @@ demo: .venv/.demo
 test: .venv/.dev
 	@sh .ci/need chromium node
 	$(BIN)/pytest -n auto --maxprocesses=4 $(ARGS)
+	@# On its own, so that only rows which real runs take are counted.
+	$(BIN)/pytest -q tests/runtime/test_rows.py --fsm-cov-machine run --fsm-cov-machine step --fsm-cov-fail-under 100
 
 test-scale: .venv/.dev
 	@sh .ci/need postgres temporal
