@@ -47,7 +47,7 @@ def hearing() -> Callable[[str], None]:
 
     def hear(text: str) -> None:
         with step.execution.gate:
-            if step.interrupted and step.host is THREAD:  # No cancel can reach it.
+            if step.interrupted:  # No cancel reaches a thread, and `asyncio.wait_for` can swallow one.
                 raise Refused
             step.heard(text)
 

@@ -1,0 +1,51 @@
+from langchain.agents import create_agent
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentfsm.integrations.langchain import Guard
+from tests.integrations.adapters.langchain import Agent as Guarded
+
+TITLE = "LangChain"
+PACKAGES = ("langchain", "langgraph")
+BEST = "`create_agent` with a checkpointer, stopped by cancelling its task. It has no timeout for a tool."
+
+
+class Alone(Guarded):
+    stream = False
+
+    def __init__(self, model, tools, /, *, tool_timeout=None):
+        self.agent = create_agent(self.connect(model), tools, checkpointer=InMemorySaver())
+
+    def cancel(self, task):
+        task.cancel()
+
+
+class Scripted(BaseChatModel):
+    turns: int
+    _llm_type = "scripted"
+
+    def bind_tools(self, tools, **options):
+        return self
+
+    def _generate(self, messages, **options):
+        turn = len(messages) // 2 + 1
+        calls = [{"name": "tool", "args": {"number": turn}, "id": f"call_{turn}"}] if turn < self.turns else []
+        return ChatResult(generations=[ChatGeneration(message=AIMessage("" if calls else "done", tool_calls=calls))])
+
+    async def _agenerate(self, messages, **options):
+        return self._generate(messages)
+
+
+def scripted(turns, guarded):
+    async def tool(number: int) -> int:
+        """Returns its argument."""
+        return number
+
+    agent = create_agent(Scripted(turns=turns), [tool], middleware=[Guard(reads={"tool"})] if guarded else [])
+
+    async def run():
+        return await agent.ainvoke({"messages": "go"})
+
+    return run
