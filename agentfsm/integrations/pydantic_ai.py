@@ -22,6 +22,7 @@ from agentfsm.integrations.core import MAY_HAVE_HAPPENED, ORDINARY_ERRORS, Call,
 from agentfsm.integrations.core.framework import Calls, awaitable
 from agentfsm.machine.records import Usage
 
+_OWN_READS = ("capability-load", "tool-search")
 _NO_REPLY = re.compile("Timeout|Connection|Transport|Network|Protocol|MCPError")
 
 
@@ -136,7 +137,8 @@ class _Toolset(WrapperToolset[Any]):
         try:
             if (stepped := _with_step(tool, call, tool_args)) is not None:
                 return await invoke(stepped)
-            return await _telling_errors(call.run, partial(invoke, tool), tool_args)
+            read_only = tool.tool_def.tool_kind in _OWN_READS
+            return await _telling_errors(call.run, partial(invoke, tool), tool_args, read_only=read_only)
         except exceptions.ModelRetry:
             if call.result() is MAY_HAVE_HAPPENED:  # The tool's own timeout has given up, and the write runs on.
                 raise exceptions.ToolFailed(MAY_HAVE_HAPPENED.text) from None

@@ -1,0 +1,41 @@
+from pydantic_ai import Agent, CancellationToken, Tool
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
+
+from agentfsm.integrations.pydantic_ai import Guard
+from tests.integrations.adapters.pydantic_ai import Agent as Guarded
+
+TITLE = "Pydantic AI"
+PACKAGES = ("pydantic-ai-slim",)
+BEST = "`capture_run_messages`, a `CancellationToken`, and the tool's own `timeout`."
+
+
+class Alone(Guarded):
+    stream = False
+
+    def __init__(self, model, tools, /, *, tool_timeout=None):
+        self.build(model, tools=[Tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools])
+
+    async def turn(self, prompt):
+        self.token = CancellationToken()
+        return await super().turn(prompt, cancellation_token=self.token)
+
+    def cancel(self, task):
+        self.token.cancel()
+
+
+def scripted(turns, guarded):
+    async def tool(number: int) -> int:
+        return number
+
+    async def reply(messages, info):
+        turn = len(messages) // 2 + 1
+        return ModelResponse([ToolCallPart("tool", {"number": turn}) if turn < turns else TextPart("done")])
+
+    capabilities = [Guard(reads={"tool"})] if guarded else []
+    agent = Agent(FunctionModel(reply), name="agent", tools=[tool], capabilities=capabilities)
+
+    async def run():
+        return await agent.run("go")
+
+    return run
