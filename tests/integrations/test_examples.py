@@ -1,0 +1,20 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PRINTS = {
+    "openai_agents_sdk": ["effect_uncertain", "may have happened", "Refunds made: 1"],
+    "openai_loop": ["7 of kettle in stock", "interrupted", "We have 7."],
+    "anthropic_loop": ["Your refund is re_1.", "Refunds made: 1"],
+    "mcp_client": ["search timed out", "The server has stopped its search."],
+}
+
+
+@pytest.mark.parametrize("name", PRINTS)
+def test_an_example_shows_what_it_says(name):
+    command = [sys.executable, "-m", f"examples.embedding.{name}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [text for text in PRINTS[name] if text not in done.stdout] == []
