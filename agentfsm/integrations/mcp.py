@@ -109,7 +109,7 @@ class GuardedClient:
     ) -> types.CallToolResult:
         if self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"]):
             check_arguments(tool.name, tool.input_schema, arguments)
-            options["meta"] = {**(options.get("meta") or {}), IDEMPOTENCY_KEY: current_step().idempotency_key}
+            options = with_key(options)
         return await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
 
 
@@ -124,6 +124,10 @@ def check_arguments(name: str, schema: Mapping[str, Any], arguments: Mapping[str
             validate(arguments, schema, registry=Registry())  # An empty registry fetches no `$ref`.
     except ValidationError as error:
         raise Misfit(f"{name} was not called, as its arguments don't fit: {error.json_path}: {error.message}") from None
+
+
+def with_key(options: dict[str, Any]) -> dict[str, Any]:
+    return {**options, "meta": {**(options.get("meta") or {}), IDEMPOTENCY_KEY: current_step().idempotency_key}}
 
 
 async def answer_of(request: Awaitable[types.CallToolResult]) -> types.CallToolResult:

@@ -243,3 +243,17 @@ async def test_an_agent_is_not_shown_an_error_that_it_could_retry_a_write_on(cha
     (_, read), (_, misfit), (_, write) = await chat.next_turn()
     assert "500" in read and "don't fit" in misfit and "may have happened" in write
     assert len(payments.refunds) == 1
+
+
+async def test_the_sdks_own_retries_do_not_repeat_a_write(url, model, payments):
+    options = {"client_session_timeout_seconds": 2, "max_retry_attempts": 2, "retry_backoff_seconds_base": 0}
+    async with Chat(openai_agents.Agent, False, model, payments) as chat:
+        chat.build([FIND, REFUND, "Refunded."])
+        async with MCPServerStreamableHttp({"url": url}, **options) as server:
+            agent = agents.Agent("Shop", model=chat.agent.model, mcp_servers=[server])
+            chat.agent.agent = guard_agent(agent, trusted=[server])
+            payments.fail_next("hang", on="order")
+            payments.fail_next("hang_after_landing")
+            outcome = await chat.stopped(chat.run(), fsm.EffectUncertain)
+    assert "1999" in chat.results()[0][1]
+    assert payments.keys == [outcome.uncertain[0].idempotency_key]

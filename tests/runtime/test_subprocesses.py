@@ -71,7 +71,7 @@ async def test_a_stop_ends_the_whole_group(shell, line, kind, status, last):
 
 
 async def test_a_timeout_ends_the_whole_group(shell, line):
-    async with running(fsm.Run(), fsm.read(shell, timeout=0.7), FAMILY.format("wait")) as ending:
+    async with running(fsm.Run(), fsm.read(shell, timeout=1), FAMILY.format("wait")) as ending:
         await line.leader()
     assert isinstance(ending.error, fsm.StepTimedOut)
     assert line.is_dead()

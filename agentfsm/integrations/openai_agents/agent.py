@@ -46,6 +46,7 @@ class Guard:
         guarded: A = object.__new__(self._classes[cls])
         vars(guarded).update(vars(agent), tools=list(agent.tools), handoffs=list(agent.handoffs))
         vars(guarded).pop(STANDS_FOR, None)
+        guarded.model = agent.model
         self._copies[key] = weakref.ref(agent, lambda _: self._copies.pop(key)), guarded
         return guarded
 
@@ -102,13 +103,11 @@ class Guarded:
 
     @property
     def model(self) -> Model | str | None:
-        model: Model | str | None = self._guard.models.guarded(vars(self)["model"])
-        vars(self)["model"] = model
-        return model
+        return self._guarded_model
 
     @model.setter
     def model(self, model: Model | str | None) -> None:
-        vars(self)["model"] = model
+        self._guarded_model: Model | str | None = self._guard.models.guarded(model)
 
     async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> Any:
         """The SDK asks before each model call, so this is where a runner that goes round the guard is found."""

@@ -7,8 +7,7 @@ import copy
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,12 +29,11 @@ from agentfsm.integrations import mcp
 from agentfsm.integrations.core import ORDINARY_ERRORS, Policy
 from agentfsm.integrations.core.calls import Tool as Known
 from agentfsm.integrations.core.framework import awaitable
+from agentfsm.integrations.openai_agents.servers import request_to
 from agentfsm.integrations.openai_agents.turns import current_turns
 from agentfsm.machine.effects import NotApplied
 
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
-
-_MCP_FAILURES: ContextVar[list[Exception]] = ContextVar("agentfsm.mcp_failures")
 
 
 def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> Tool:
@@ -147,35 +145,10 @@ def _on_a_thread(invoke: Invoke) -> Invoke:
 
 
 def _over_mcp(invoke: Invoke, tool: FunctionTool, server: Any, is_write: bool) -> Invoke:
-    """The SDK passes a server's error off as the tool's output."""
-    if not hasattr(server.call_tool, "notes_failures"):
-        server.call_tool = _noting_failures(server.call_tool)
-
-    async def checked(context: ToolContext[Any], text: str) -> Any:
+    async def requesting(context: ToolContext[Any], text: str) -> Any:
         if is_write:
             mcp.check_arguments(tool.name, tool.params_json_schema, _arguments(text))
-        failures: list[Exception] = []
-        _MCP_FAILURES.set(failures)
-        try:
+        with request_to(server, is_write=is_write):
             return await invoke(context, text)
-        except Exception:
-            if failures:
-                raise failures[0] from None
-            raise
 
-    return checked
-
-
-def _noting_failures(call_tool: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(call_tool)
-    async def noting(*args: Any, **kwargs: Any) -> Any:
-        if (failures := _MCP_FAILURES.get(None)) is None:
-            return await call_tool(*args, **kwargs)
-        try:
-            return await mcp.answer_of(call_tool(*args, **kwargs))
-        except ORDINARY_ERRORS as failure:
-            failures.append(failure)
-            raise
-
-    noting.notes_failures = True  # type: ignore[attr-defined]
-    return noting
+    return requesting
