@@ -20,9 +20,12 @@ from google.adk.agents import LlmAgent
 from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext, LlmCallsLimitExceededError
 from google.adk.events import Event
-from google.adk.models import LlmRequest, LlmResponse
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
-from google.adk.tools import AgentTool, BaseTool, FunctionTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow._errors import NodeInterruptedError
 from google.genai import types
 
@@ -76,8 +79,10 @@ class Guard(BasePlugin):
                 response.response = _response(session.calls.result(session.next_id(response.id)))
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        caller = current_work()
-        if invocation_context.is_aborted and caller is not None and caller is caller.execution.agent:
+        if (caller := current_work()) is None:
+            return
+        is_outermost = caller is caller.execution.agent
+        if invocation_context.is_aborted and is_outermost:
             caller.execution.run.cancel()
 
     def _session(self, context: InvocationContext) -> _Session | None:

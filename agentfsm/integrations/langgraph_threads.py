@@ -116,8 +116,9 @@ class Thread:
 def tool_message(reply: AIMessage | None, call: ToolCall, result: Result) -> ToolMessage:
     content, artifact = result.value if isinstance(result.value, WithArtifact) else (result.value, None)
     own = message_in(content, call)
+    shown: Any = msg_content_output(content) if own is None else own.content
     return ToolMessage(
-        msg_content_output(content) if own is None else own.content,
+        shown,
         artifact=artifact,
         id=result_id(reply, call),
         name=call["name"],

@@ -37,7 +37,7 @@ class Guard:
         if isinstance(agent, Guarded):
             return agent
         known = self._copies.get(id(agent))
-        return known[1] if known else vars(agent).get(STANDS_FOR) or self.copy(agent)  # type: ignore[no-any-return]
+        return known[1] if known else vars(agent).get(STANDS_FOR) or self.copy(agent)
 
     def copy(self, agent: A) -> A:
         key, cls = id(agent), type(agent)
