@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 from datetime import time, timedelta
-from decimal import Decimal
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from uuid import UUID
 
 import attrs
 
@@ -26,7 +24,10 @@ def _is_pydantic(cls: Any) -> bool:
 
 @cache
 def _converter() -> Converter:
-    # Importing cattrs takes as long as all the rest of `import agentfsm`, and many runs never need it.
+    # Importing these takes as long as all the rest of `import agentfsm`, and many runs never need them.
+    from decimal import Decimal
+    from uuid import UUID
+
     from cattrs.gen import make_dict_unstructure_fn, override
     from cattrs.preconf.json import make_converter
 

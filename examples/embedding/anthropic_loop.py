@@ -11,9 +11,8 @@ from examples.loopback import Call, Payments, ScriptedModel
 def main(scripted: ScriptedModel, payments: Payments) -> None:
     def refund(order_id: str, cents: int) -> str:
         key = {"Idempotency-Key": fsm.current_step().idempotency_key}
-        return httpx.post(f"{payments.url}/refunds", json={"order_id": order_id, "cents": cents}, headers=key).json()[
-            "id"
-        ]
+        reply = httpx.post(f"{payments.url}/refunds", json={"order_id": order_id, "cents": cents}, headers=key)
+        return reply.json()["id"]
 
     def find_refund(effect: fsm.Effect) -> fsm.Applied | None:
         reply = httpx.get(f"{payments.url}/refunds", params={"key": effect.idempotency_key})
