@@ -17,7 +17,7 @@ class Agent:
     def connect(self, model):
         unverified = {"verify": False}
         options = types.HttpOptions(base_url=model.url, client_args=unverified, async_client_args=unverified)
-        self.client = Client(api_key="none", http_options=options)
+        self.client = Client(vertexai=False, api_key="none", http_options=options)
         return Gemini(model="gemini-scripted", client=self.client)
 
     def serve(self, agent, *plugins, **options):
