@@ -12,32 +12,57 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from pydantic_ai import AgentRunResult, RunContext, exceptions, messages
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapRunHandler
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, WrapOutputProcessHandler, WrapRunHandler
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
-from agentfsm.integrations.core import MAY_HAVE_HAPPENED, ORDINARY_ERRORS, Call, Declarations, Policy, Result
+from agentfsm.integrations.core import (
+    MAY_HAVE_HAPPENED,
+    NEVER_STARTED,
+    ORDINARY_ERRORS,
+    Call,
+    Declarations,
+    Policy,
+    Result,
+)
 from agentfsm.integrations.core.framework import Calls, awaitable
+from agentfsm.machine.codec import _converter, to_data
 from agentfsm.machine.records import Usage
+from agentfsm.runtime.errors import Refused
 
-_OWN_READS = ("capability-load", "tool-search")
-_NO_REPLY = re.compile("Timeout|Connection|Transport|Network|Protocol|MCPError")
+_REFUSALS = (exceptions.ModelRetry, exceptions.ToolFailed)
+_NO_REPLY = re.compile("Timeout|Connection|Transport|Network|Protocol|JSONDecode|URLError|OperationalError")
+_FROM_A_SERVER = "A remote tool's error doesn't say how far a write got, unless it is in not_applied=."
+
+# The rest of a `ToolReturn` is not the result: the history doesn't show it, and the model must not see its metadata.
+_converter().register_unstructure_hook(messages.ToolReturn, lambda result: to_data(result.return_value))
 
 
-class _RetryJudge(type):
+class _RejectionType(type):
     def __instancecheck__(cls, error: Any) -> bool:
-        if not isinstance(error, exceptions.ModelRetry):
+        if not isinstance(error, _REFUSALS) or _FROM_A_SERVER in getattr(error, "__notes__", ()):
             return False
         causes: list[BaseException] = []
         while (error := error.__cause__ or error.__context__) is not None and error not in causes:
             causes.append(error)
-        return not any(_NO_REPLY.search(kind.__name__) for cause in causes for kind in type(cause).__mro__)
+        return not any(map(_leaves_doubt, causes))
 
 
-class _Rejection(Exception, metaclass=_RetryJudge):
-    """Matches a `ModelRetry`, unless that was raised over a lost reply, which says nothing of the write."""
+class _Rejection(Exception, metaclass=_RejectionType):
+    """Matches a function's word that it has turned a call down, unless it was raised over a request that failed."""
+
+
+def _leaves_doubt(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_leaves_doubt, error.exceptions))
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status_code", "status", "http_status"):
+            if isinstance(status := getattr(holder, name, None), int) and 400 <= status < 600:
+                return status >= 500 or status in (408, 409)
+    return any(_NO_REPLY.search(kind.__name__) for kind in type(error).__mro__)
 
 
 class Guard(AbstractCapability[Any]):
@@ -45,6 +70,8 @@ class Guard(AbstractCapability[Any]):
 
     _calls: Calls
     _messages: list[messages.ModelMessage]
+    _unfinished: dict[str | None, Result]
+    """What is true of calls whose steps don't tell it: those that have paused, and output functions."""
 
     def __init__(self, **declarations: Unpack[Declarations]) -> None:
         super().__init__()
@@ -57,13 +84,18 @@ class Guard(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         guard = copy(self)
-        guard._calls, guard._messages = Calls(self._policy), []
+        guard._calls, guard._messages, guard._unfinished = Calls(self._policy), [], {}
         return guard
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _Model(model, self)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        inner = toolset
+        while isinstance(inner, WrapperToolset):
+            if isinstance(inner, _Toolset):
+                raise exceptions.UserError("This agent is guarded already. Give it one Guard, with all declarations.")
+            inner = inner.wrapped
         return _Toolset(toolset, self)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
@@ -77,6 +109,22 @@ class Guard(AbstractCapability[Any]):
             execution.run.on_dispose(self._mend)
             raise
 
+    async def wrap_output_process(
+        self, ctx: RunContext[Any], *, output_context: OutputContext, output: Any, handler: WrapOutputProcessHandler
+    ) -> Any:
+        """An output function is a step only if it is decorated, as no hook is shown the function itself."""
+        if not output_context.has_function:
+            return await handler(output)
+        if output_context.tool_call is not None and not ctx.partial_output:
+            self._unfinished[output_context.tool_call.tool_call_id] = MAY_HAVE_HAPPENED
+        with Call(self._policy, "output").serving():
+            return await handler(output)
+
+    def _next_reply(self) -> None:
+        """Models use call ids again."""
+        self._calls.tries.clear()
+        self._unfinished.clear()
+
     async def _mend(self) -> None:
         """Gives each call of the last reply its result. A write that ran on may have a better one than before."""
         history = self._messages
@@ -89,7 +137,7 @@ class Guard(AbstractCapability[Any]):
             if isinstance(call, messages.ToolCallPart):
                 if (part := given.get(call.tool_call_id)) is None:
                     missing.append(part := messages.ToolReturnPart(call.tool_name, None, call.tool_call_id))
-                    _fill(part, self._calls.result(call.tool_call_id))
+                    _fill(part, self._unfinished.get(call.tool_call_id) or self._calls.result(call.tool_call_id))
                 elif part.content is MAY_HAVE_HAPPENED.value and call.tool_call_id in self._calls.tries:
                     _fill(part, self._calls.result(call.tool_call_id))
         if missing and after and isinstance(request := after[0], messages.ModelRequest):
@@ -104,7 +152,7 @@ class _Model(WrapperModel):
         self._guard = guard
 
     async def request(self, *args: Any, **kwargs: Any) -> messages.ModelResponse:
-        self._guard._calls.tries.clear()
+        self._guard._next_reply()
         return await self._guard._request(self.wrapped, *args, **kwargs)
 
     @asynccontextmanager
@@ -112,10 +160,15 @@ class _Model(WrapperModel):
         async def open_stream() -> Any:
             return self.wrapped.request_stream(*args, **kwargs)
 
-        self._guard._calls.tries.clear()
+        self._guard._next_reply()
         step = self._guard._policy.model(open_stream, usage=lambda _: _usage(stream), text=_text)
-        async with await step() as stream:
-            yield stream
+        try:
+            async with await step() as stream:
+                yield stream
+        except Refused as refused:
+            if isinstance(refused.__context__, GeneratorExit):  # Its reader has left, and the run goes on.
+                raise refused.__context__ from None
+            raise
 
 
 @dataclass
@@ -133,12 +186,16 @@ class _Toolset(WrapperToolset[Any]):
             return [(part.tool_call_id, part.content) for part in _returns(ctx.messages.copy())]
 
         call = self.guard._calls.begin(name, ctx.tool_call_id, history)
+        self.guard._unfinished.pop(call.id, None)
         invoke = partial(self.wrapped.call_tool, name, tool_args, ctx)
         try:
             if (stepped := _with_step(tool, call, tool_args)) is not None:
                 return await invoke(stepped)
-            read_only = tool.tool_def.tool_kind in _OWN_READS
-            return await _telling_errors(call.run, partial(invoke, tool), tool_args, read_only=read_only)
+            return await _telling_errors(call.run, partial(_remote, invoke, tool), tool_args)
+        except (exceptions.ApprovalRequired, exceptions.CallDeferred) as pause:
+            handed_on = isinstance(pause, exceptions.CallDeferred)
+            self.guard._unfinished[call.id] = MAY_HAVE_HAPPENED if handed_on else NEVER_STARTED
+            raise
         except exceptions.ModelRetry:
             if call.result() is MAY_HAVE_HAPPENED:  # The tool's own timeout has given up, and the write runs on.
                 raise exceptions.ToolFailed(MAY_HAVE_HAPPENED.text) from None
@@ -163,6 +220,14 @@ def _with_step(tool: Any, call: Call, arguments: dict[str, Any]) -> ToolsetTool[
     schema = copy(schema)
     schema.function, schema.is_async = partial(_telling_errors, step), True
     return replace(tool, call_func=schema.call)  # type: ignore[no-any-return]
+
+
+async def _remote(invoke: Callable[..., Any], tool: ToolsetTool[Any]) -> Any:
+    try:
+        return await invoke(tool)
+    except _REFUSALS as error:
+        error.add_note(_FROM_A_SERVER)
+        raise
 
 
 async def _telling_errors(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 
 import httpx
-from pydantic_ai import Agent, capture_run_messages
+from pydantic_ai import Agent, ToolReturnPart, capture_run_messages
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -28,7 +28,7 @@ async def main(scripted: ScriptedModel, payments: Payments) -> None:
             await fsm.Run(conversation="chat-7").execute(agent.run, "Refund order 42.")
         except fsm.RunStopped as stopped:
             print(stopped.outcome)
-    print("The history ends with:", history[-1].parts[-1].content)
+    print("The history ends with:", *[part.content for part in history[-1].parts if isinstance(part, ToolReturnPart)])
     print("Refunds made:", len(payments.refunds))
 
 
