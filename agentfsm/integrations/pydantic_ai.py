@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from asyncio import CancelledError
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -28,41 +27,27 @@ from agentfsm.integrations.core import (
     Policy,
     Result,
 )
+from agentfsm.integrations.core.causes import causes, leaves_doubt
 from agentfsm.integrations.core.framework import Calls, awaitable
-from agentfsm.machine.codec import _converter, to_data
+from agentfsm.machine.codec import json_converter, to_data
 from agentfsm.machine.records import Usage
-from agentfsm.runtime.errors import Refused
 
 _REFUSALS = (exceptions.ModelRetry, exceptions.ToolFailed)
-_NO_REPLY = re.compile("Timeout|Connection|Transport|Network|Protocol|JSONDecode|URLError|OperationalError")
 _FROM_A_SERVER = "A remote tool's error doesn't say how far a write got, unless it is in not_applied=."
 
 # The rest of a `ToolReturn` is not the result: the history doesn't show it, and the model must not see its metadata.
-_converter().register_unstructure_hook(messages.ToolReturn, lambda result: to_data(result.return_value))
+json_converter().register_unstructure_hook(messages.ToolReturn, lambda result: to_data(result.return_value))
 
 
 class _RejectionType(type):
     def __instancecheck__(cls, error: Any) -> bool:
         if not isinstance(error, _REFUSALS) or _FROM_A_SERVER in getattr(error, "__notes__", ()):
             return False
-        causes: list[BaseException] = []
-        while (error := error.__cause__ or error.__context__) is not None and error not in causes:
-            causes.append(error)
-        return not any(map(_leaves_doubt, causes))
+        return not any(leaves_doubt(cause) for cause in causes(error) if not isinstance(cause, _REFUSALS))
 
 
 class _Rejection(Exception, metaclass=_RejectionType):
     """Matches a function's word that it has turned a call down, unless it was raised over a request that failed."""
-
-
-def _leaves_doubt(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_leaves_doubt, error.exceptions))
-    for holder in (error, getattr(error, "response", None)):
-        for name in ("status_code", "status", "http_status"):
-            if isinstance(status := getattr(holder, name, None), int) and 400 <= status < 600:
-                return status >= 500 or status in (408, 409)
-    return any(_NO_REPLY.search(kind.__name__) for kind in type(error).__mro__)
 
 
 class Guard(AbstractCapability[Any]):
@@ -162,13 +147,8 @@ class _Model(WrapperModel):
 
         self._guard._next_reply()
         step = self._guard._policy.model(open_stream, usage=lambda _: _usage(stream), text=_text)
-        try:
-            async with await step() as stream:
-                yield stream
-        except Refused as refused:
-            if isinstance(refused.__context__, GeneratorExit):  # Its reader has left, and the run goes on.
-                raise refused.__context__ from None
-            raise
+        async with await step() as stream:
+            yield stream
 
 
 @dataclass

@@ -23,7 +23,7 @@ def _is_pydantic(cls: Any) -> bool:
 
 
 @cache
-def _converter() -> Converter:
+def json_converter() -> Converter:
     # Importing these takes as long as all the rest of `import agentfsm`, and many runs never need them.
     from decimal import Decimal
     from uuid import UUID
@@ -50,11 +50,11 @@ def _converter() -> Converter:
 
 def to_data(value: Any) -> Any:
     """Plain dicts, lists and scalars, as far as `value` has such a form. Records leave their payloads out."""
-    return _converter().unstructure(value)
+    return json_converter().unstructure(value)
 
 
 def from_data(data: Any, declared: Any) -> Any:
-    return data if declared is Any else _converter().structure(data, declared)
+    return data if declared is Any else json_converter().structure(data, declared)
 
 
 def dumps(value: Any) -> str:

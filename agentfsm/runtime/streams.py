@@ -8,7 +8,7 @@ from inspect import isawaitable
 from typing import Any
 
 from agentfsm.machine.step import StepKind
-from agentfsm.runtime.errors import NoActiveRun
+from agentfsm.runtime.errors import NoActiveRun, Refused
 from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
 from agentfsm.runtime.pump import Move, Pump, Request, is_stream
 from agentfsm.runtime.refusal import refuse
@@ -50,7 +50,7 @@ class _Consumer:
                 raise NoActiveRun(f"The stream of {step.name} has ended with its run. Read it inside the agent.")
             await refuse(step.parent, host)
         await await_reply(step, host)
-        if request.unwinding and step.raises is None:
+        if request.unwinding and isinstance(step.raises, Refused | None):  # The consumer's own exception goes on.
             return pump.response[0], None
         if step.closed:
             await collect(step, host)

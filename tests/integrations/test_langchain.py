@@ -545,7 +545,7 @@ async def test_a_stop_inside_an_agent_in_a_tool_tells_of_its_writes(chat, paymen
     payments.fail_next("hang", on="order")
     await chat.cancelled_when(lambda: payments.held.count)
     ((_, result),) = await chat.saved()
-    assert "interrupted" in result and "re_1" in result
+    assert "interrupted" in result and "refund was applied" in result and "re_1" not in result
     await chat.invoke(None)
     assert await chat.saved() == [("ask_billing", "Refunded.")] and len(payments.keys) == 1
 

@@ -105,7 +105,7 @@ async def test_a_stop_inside_an_agent_as_a_tool_tells_of_its_writes(chat, paymen
     outcome = await chat.cancelled_when(lambda: payments.held.count)
     assert outcome.still_running == ()
     ((_, result),) = await chat.next_turn()
-    assert "interrupted" in result and "re_1" in result
+    assert "interrupted" in result and "refund was applied" in result and "re_1" not in result
     chat.model.play([ASK_BILLING, REFUND, "Refunded.", "Refunded."])
     await chat.say(prompt="Try again.")
     assert len(payments.refunds) == 1

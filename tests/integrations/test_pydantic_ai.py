@@ -374,6 +374,21 @@ async def test_a_retry_that_is_asked_for_over_a_failed_request_is_not_believed(c
     assert len(payments.refunds) == 1 and "may have happened" in dict(await chat.next_turn())["refund"]
 
 
+@plain_only
+@pytest.mark.parametrize("cause", [EOFError, OSError, KeyError, ValueError])
+async def test_a_retry_is_believed_only_over_an_error_that_comes_of_checking_arguments(chat, cause):
+    def refund(order_id: str, cents: int) -> str:
+        try:
+            raise cause
+        except Exception:
+            raise ModelRetry("Try again.") from None
+
+    chat.use([REFUND, "Sorry."], [refund])
+    run = chat.run()
+    await asyncio.gather(chat.say(run), return_exceptions=True)
+    assert run.state == ("completed" if cause in (KeyError, ValueError) else "effect_uncertain")
+
+
 async def test_retries_that_run_out_fail_the_run_and_leave_a_valid_history(chat, payments):
     too_much = Call("refund", {"order_id": "42", "cents": 900})
     chat.use([too_much, too_much], [refund_that_raises(ModelRetry, payments)])
@@ -646,7 +661,7 @@ async def test_a_stop_inside_that_agent_tells_of_its_writes(chat, payments):
     payments.fail_next("hang", on="order")
     assert (await chat.cancelled_when(lambda: payments.held.count)).still_running == ()
     ((_, result),) = await chat.next_turn()
-    assert "interrupted" in result and "re_1" in result
+    assert "interrupted" in result and "refund was applied" in result and "re_1" not in result
     chat.model.play([Call("ask_billing"), REFUND, "Refunded.", "Refunded."])
     await chat.say(prompt="Try again.")
     assert len(payments.refunds) == 1

@@ -312,3 +312,30 @@ async def test_a_write_that_is_left_half_streamed_is_uncertain():
             await anext(progress)
 
     await stopped(fsm.Run(), agent, by=fsm.EffectUncertain)
+
+
+@pytest.mark.parametrize("kind", [fsm.model, fsm.read])
+async def test_the_consumers_own_error_leaves_a_with_block_unchanged(kind):
+    @kind
+    @contextmanager
+    def opened():
+        yield iter("ab")
+
+    @kind
+    @asynccontextmanager
+    async def opened_async():
+        yield "ab"
+
+    def sync_agent():
+        with pytest.raises(KeyError), opened() as stream:
+            raise KeyError(next(stream))
+
+    async def agent():
+        with pytest.raises(KeyError):
+            async with opened_async():
+                raise KeyError
+
+    for each in (sync_agent, agent):
+        run = fsm.Run()
+        await run.execute(each)
+        assert (run.state, run.outcome.steps[0].status) == ("completed", "cancelled")

@@ -3,12 +3,20 @@
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import History
 from agentfsm.integrations.core.policy import Declarations, Policy
-from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, ORDINARY_ERRORS, Result, as_text
+from agentfsm.integrations.core.results import (
+    MAY_HAVE_HAPPENED,
+    NEVER_STARTED,
+    ORDINARY_ERRORS,
+    UNCHECKED,
+    Result,
+    as_text,
+)
 
 __all__ = [
     "MAY_HAVE_HAPPENED",
     "NEVER_STARTED",
     "ORDINARY_ERRORS",
+    "UNCHECKED",
     "Call",
     "Declarations",
     "History",

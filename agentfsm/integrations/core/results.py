@@ -39,6 +39,8 @@ MAY_HAVE_HAPPENED = Result(
     "This call may have happened: it was sent, and no answer came. Do not assume that it failed or that it succeeded.",
     True,
 )
+UNCHECKED = Result("This call finished. Its result is withheld, because the run stopped before it was checked.", True)
+"""For a result that a guardrail or a callback might have redacted."""
 _INTERRUPTED = "This call was interrupted before it finished."
 
 
@@ -68,11 +70,11 @@ def result_of(step: Step) -> Result:
 
 
 def _writes_inside(step: Step) -> list[str]:
-    """As when a tool is itself an agent."""
+    """As when a tool is itself an agent. Their results were for that agent's eyes, and may be unchecked."""
     told = []
     for inner in step.execution.steps:
         if step in inner.lineage() and inner.machine.effect_status is EffectStatus.CONFIRMED:
-            told.append(f"Its call of {inner.name} was applied, and returned {as_text(inner.result):.2000}.")
+            told.append(f"Its call of {inner.name} was applied.")
         elif step in inner.lineage() and inner.machine.effect_status in _UNKNOWN:
             told.append(f"Its call of {inner.name} may have happened.")
     return told or ["A write inside it may have happened."]

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from agentfsm.integrations.core import ORDINARY_ERRORS, Call, Result
+from agentfsm.integrations.core.causes import is_decline
 from agentfsm.integrations.google_adk.session import as_response
 from agentfsm.machine.effects import NotApplied
 
@@ -63,7 +64,7 @@ def open_api_tool(tool: Any) -> Any:
 def _raise_error(message: str) -> None:
     """ADK calls this while it handles the error. It raises `ValueError` for a request that it would not send."""
     error = sys.exception()
-    declined = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+    declined = isinstance(error, httpx.HTTPStatusError) and is_decline(error.response.status_code)
     if error is None or declined or not isinstance(error, httpx.HTTPError):
         raise NotApplied(message) from error
     raise error

@@ -12,11 +12,10 @@ from google.adk.events import Event
 from google.adk.plugins import BasePlugin
 from google.genai import types
 
-from agentfsm.integrations.core import Call, Result
+from agentfsm.integrations.core import UNCHECKED, Call, Result
 from agentfsm.integrations.core.framework import Calls
 from agentfsm.runtime.execution import Execution
 
-_UNCHECKED = Result("This call finished. Its result is withheld, because the run stopped before it was checked.", True)
 _DELEGATED = Result("This task was interrupted before it finished. Its own calls may have happened.", True)
 
 
@@ -73,7 +72,7 @@ class Session:
 
     def _truth(self, name: str | None, try_id: str) -> dict[str, Any]:
         result = _DELEGATED if name in self.task_agents else self._calls.result(try_id)
-        return as_response(_UNCHECKED if try_id in self._checked and not result.is_error else result)
+        return as_response(UNCHECKED if try_id in self._checked and not result.is_error else result)
 
     def _next_id(self, call_id: str | None) -> str:
         """A paused call is run again under its id, as after a confirmation. For the ledger that is a new call."""

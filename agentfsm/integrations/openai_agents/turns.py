@@ -11,7 +11,7 @@ from typing import Any
 from agents import ItemHelpers, ModelResponse, RunResultStreaming, Session, Usage, UserError
 from openai.types.responses import ResponseFunctionToolCall
 
-from agentfsm.integrations.core import NEVER_STARTED, Call, Policy, Result
+from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Call, Policy
 from agentfsm.integrations.core.loop import part
 from agentfsm.runtime.execution import Execution
 
@@ -19,7 +19,6 @@ TURNS: ContextVar[Turns | None] = ContextVar("agentfsm.turns", default=None)
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-_UNCHECKED = Result("This call finished. Its result is withheld, because the run stopped before it was checked.", True)
 
 
 def current_turns() -> Turns:
@@ -106,7 +105,7 @@ class Turns:
         if request is not None and not result.is_error:
             if not checked:
                 return ItemHelpers.tool_call_output_item(request, result.value)
-            result = _UNCHECKED
+            result = UNCHECKED
         return {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.text}
 
 
