@@ -161,9 +161,8 @@ async def faults(subject, guarded):
     ]
 
 
-async def overhead(subject):
+async def overhead(alone, guarded):
     """CPU seconds of one turn, alone and guarded: a scripted model in this process, and one trivial read."""
-    alone, guarded = subject.scripted(TURNS, False), subject.scripted(TURNS, True)
     contenders = {"alone": alone, "guarded": lambda: fsm.Run().execute(guarded)}
     for work in contenders.values():
         await work()
@@ -176,8 +175,14 @@ def _title(subject):
 
 
 def print_overhead():
-    times = [(subject, *asyncio.run(overhead(subject))) for subject in subjects()]
-    rows = [(_title(s), f"{a * 1e6:.0f}", f"{g * 1e6:.0f}", f"{g / a - 1:+.1%}") for s, a, g in times]
+    rows = []
+    for subject in subjects():
+        baselines = {_title(subject): subject.scripted(TURNS, False)}
+        if hasattr(subject, "with_empty_hooks"):
+            baselines["the same, with a middleware that does nothing"] = subject.with_empty_hooks(TURNS)
+        for title, baseline in baselines.items():
+            alone, guarded = asyncio.run(overhead(baseline, subject.scripted(TURNS, True)))
+            rows.append((title, f"{alone * 1e6:.0f}", f"{guarded * 1e6:.0f}", f"{guarded / alone - 1:+.0%}"))
     table(("framework", "alone, µs a turn", "guarded, µs a turn", "overhead"), rows)
 
 

@@ -1,4 +1,5 @@
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -38,12 +39,29 @@ class Scripted(BaseChatModel):
         return self._generate(messages)
 
 
+class Empty(AgentMiddleware):
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        return await handler(request)
+
+
 def scripted(turns, guarded):
+    return _scripted(turns, [Guard(reads={"tool"})] if guarded else [])
+
+
+def with_empty_hooks(turns):
+    """LangChain traces each hook of any middleware on a worker thread, even with tracing off."""
+    return _scripted(turns, [Empty()])
+
+
+def _scripted(turns, middleware):
     async def tool(number: int) -> int:
         """Returns its argument."""
         return number
 
-    agent = create_agent(Scripted(turns=turns), [tool], middleware=[Guard(reads={"tool"})] if guarded else [])
+    agent = create_agent(Scripted(turns=turns), [tool], middleware=middleware)
 
     async def run():
         return await agent.ainvoke({"messages": "go"})
