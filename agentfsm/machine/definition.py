@@ -44,7 +44,9 @@ def _optional_name(value: Name | None) -> str | None:
 
 def _names(value: Names) -> tuple[str, ...]:
     single = isinstance(value, str | Enum) or not isinstance(value, Iterable)
-    return tuple(map(name_of, [value] if single else value))  # type: ignore[arg-type]
+    names = map(name_of, [value] if single else value)  # type: ignore[arg-type]
+    # A set's order differs between processes, and committed diagrams would go stale at random.
+    return tuple(sorted(names, key=str) if isinstance(value, set | frozenset) else names)
 
 
 def _texts(value: Names) -> tuple[str, ...]:
@@ -55,18 +57,32 @@ def _texts(value: Names) -> tuple[str, ...]:
 
 
 def _actors(value: Names) -> tuple[Actor, ...]:
-    return tuple(map(Actor, _names(value)))
+    for name in (names := _names(value)):
+        if name not in list(Actor):
+            raise InvalidDefinition(f"by={name!r} is unknown. Use 'agent' (inside the run) or 'caller' (outside it).")
+    return tuple(map(Actor, names))
 
 
 def _name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
+    if not isinstance(value, Mapping):
+        raise InvalidDefinition(f"tools and groups are dicts of lists, as in {{'triage': ['find']}}, not {value!r}.")
     return MappingProxyType({name_of(key): _texts(names) for key, names in value.items()})
 
 
 def _guards(value: Mapping[str, Guard] | Iterable[Guard]) -> Mapping[str, Guard]:
-    return MappingProxyType(dict(value) if isinstance(value, Mapping) else {guard.__name__: guard for guard in value})
+    if isinstance(value, Mapping):
+        return MappingProxyType(dict(value))
+    named: dict[str, Guard] = {}
+    for guard in value if isinstance(value, Iterable) else [value]:
+        name = getattr(guard, "__name__", "<lambda>")
+        if name == "<lambda>" or named.setdefault(name, guard) != guard:
+            raise InvalidDefinition(f"The guard {guard!r} has no name of its own. Write guards={{'name': function}}.")
+    return MappingProxyType(dict(sorted(named.items())) if isinstance(value, set | frozenset) else named)
 
 
 def _rows(value: Iterable[Row]) -> tuple[Row, ...]:
+    if isinstance(value, set | frozenset) or not isinstance(value, Iterable):
+        raise InvalidDefinition(f"rows are tried in order, so give them as a list, not as a {type(value).__name__}.")
     return tuple(value)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +31,7 @@ def imported(
         raise InvalidDefinition(f"This transitions.Machine can't be imported: {problem}")
     names = {key: name_of(state.value) for key, state in machine.states.items()}
     guards = _Guards(machine)
-    rows = [row for trigger in _triggers(machine) for row in _rows(machine.events[trigger], names, guards)]
+    rows = [row for trigger in machine.events for row in _rows(trigger, _edges(machine, trigger), names, guards)]
     if final is None:
         left = {source for row in rows for source in row.source if row.dest not in (None, source)}
         final = [names[key] for key, state in machine.states.items() if state.final or names[key] not in left]
@@ -45,11 +46,17 @@ def imported(
     )
 
 
-def _triggers(machine: Any) -> list[str]:
-    """Without the library's own `to_STATE` triggers, which lead from everywhere to everywhere."""
+def _edges(machine: Any, trigger: str) -> dict[str, list[Any]]:
+    """By source, without the library's own `to_STATE` rows. One that the user wrote under such a name stays."""
     prefix = "to_" if machine.model_attribute == "state" else f"to_{machine.model_attribute}_"
-    automatic = {prefix + state for state in machine.states} if machine.auto_transitions else set()
-    return [trigger for trigger in machine.events if trigger not in automatic]
+    found = {source: list(edges) for source, edges in machine.events[trigger].transitions.items()}
+    if machine.auto_transitions and trigger.startswith(prefix):
+        for edges in found.values():
+            for edge in edges:
+                if edge.dest == trigger.removeprefix(prefix) and not edge.conditions:
+                    edges.remove(edge)
+                    break
+    return found
 
 
 def _problems(machine: Any, ignore_callbacks: bool) -> Iterator[str]:
@@ -60,8 +67,8 @@ def _problems(machine: Any, ignore_callbacks: bool) -> Iterator[str]:
         if getattr(state, "states", None):
             yield f"state {name!r} has nested states. Flatten them, and name the set in the definition's groups."
         holders.append((f"state {name!r}", state, state.dynamic_methods))
-    for trigger in _triggers(machine):
-        for edges in machine.events[trigger].transitions.values():
+    for trigger in machine.events:
+        for edges in _edges(machine, trigger).values():
             for edge in edges:
                 place = f"{trigger!r} from {edge.source!r}"
                 if edge.conditions and machine.send_event:
@@ -76,20 +83,20 @@ def _problems(machine: Any, ignore_callbacks: bool) -> Iterator[str]:
                 )
 
 
-def _rows(event: Any, names: dict[str, str], guards: _Guards) -> Iterator[Row]:
+def _rows(trigger: str, by_source: dict[str, list[Any]], names: dict[str, str], guards: _Guards) -> Iterator[Row]:
     """Joins the sources that share a row, keeping the order in which each source tries its rows."""
     sources = defaultdict(list)
-    for source, edges in event.transitions.items():
+    for source, edges in by_source.items():
         tried: list[set[tuple[str, bool]]] = []
         for edge in edges:
-            tests = tuple((guards.name_of(test.func, event.name), test.target) for test in edge.conditions)
+            tests = tuple((guards.name_of(test.func, trigger), test.target) for test in edge.conditions)
             # A wildcard often repeats a state's own row, and is then never taken from that state.
             if not any(earlier <= set(tests) for earlier in tried):
                 sources[len(tried), names.get(edge.dest, edge.dest), tests].append(names.get(source, source))
                 tried.append(set(tests))
     for (_, dest, tests), states in sorted(sources.items(), key=lambda item: item[0][0]):
         passing, failing = ([name for name, target in tests if target is wanted] for wanted in (True, False))
-        yield Row(event.name, states, dest, guards=passing, unless=failing)
+        yield Row(trigger, states, dest, guards=passing, unless=failing)
 
 
 class _Guards:
@@ -112,12 +119,17 @@ class _Guards:
 
 def _guard(name: str, condition: Any, model: Any) -> Guard:
     def guard(facts: Any) -> object:
+        facts = SimpleNamespace(**facts) if isinstance(facts, Mapping) else facts
         found = _resolved(condition, facts, model) if isinstance(condition, str) else condition
         return found(**_arguments(found, facts)) if callable(found) else found
 
     code = inspect.getattr_static(model, condition, None) if isinstance(condition, str) else condition
     if inspect.iscoroutinefunction(code):
         raise InvalidDefinition(f"The condition {name!r} is async, and a guard can't wait. Make it a plain function.")
+    if isinstance(code, partial) and isinstance(getattr(code.func, "__self__", None), transitions.Machine):
+        raise InvalidDefinition(
+            f"The condition {name!r} reads the model's state, which a run never moves. Use the row's source instead."
+        )
     guard.__doc__ = code.__doc__ if inspect.isroutine(code) or isinstance(code, property) else None
     return guard
 
@@ -132,8 +144,11 @@ def _resolved(name: str, facts: Any, model: Any) -> Any:
 
 
 def _arguments(condition: Any, facts: Any) -> dict[str, Any]:
-    """The keyword facts that the condition has parameters for."""
-    given = vars(facts) if isinstance(facts, SimpleNamespace) else {}
-    parameters = inspect.signature(condition).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {key: value for key, value in given.items() if takes_all or key in parameters}
+    """The facts that the condition has parameters for, whether they came as keywords or as one object."""
+    names: list[str] = []
+    for parameter in inspect.signature(condition).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            names += [*getattr(facts, "__dict__", ()), *getattr(facts, "__match_args__", ())]
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            names.append(parameter.name)
+    return {name: value for name in names if (value := getattr(facts, name, _ABSENT)) is not _ABSENT}

@@ -34,6 +34,9 @@ def _names(definition: Definition) -> Iterator[str]:
             yield f"{row!r} is not a Row. Write Row(trigger, source, dest)."
         if any(map(callable, (*row.guards, *row.unless))):
             yield f"row {number} has a function for a guard. Give the row its name, and list the function in guards."
+        for guard in (*row.guards, *row.unless):
+            if not isinstance(guard, str):
+                yield f"row {number} has {guard!r} for a guard. Give a guard's name, or leave it out."
     for name in (*definition.states, *(row.trigger for row in definition.rows)):
         if not isinstance(name, str) or not name:
             yield f"{name!r} can't name a state or a trigger. Use a string that isn't empty, or an enum member."
@@ -59,14 +62,16 @@ def _unknown_states(definition: Definition) -> Iterator[str]:
     for place, states in mentions:
         for state in states:
             if not isinstance(state, str) or state not in known:
-                yield f"{place} names the unknown state {state!r}. Correct it, or add it to states."
+                mend = "There is no wildcard: list the states." if state == "*" else "Correct it, or add it to states."
+                yield f"{place} names the unknown state {state!r}. {mend}"
 
 
 def _guards(definition: Definition) -> Iterator[str]:
     for place, row in _numbered(definition):
         for guard in (*row.guards, *row.unless):
             if not callable(definition.guards.get(guard)):
-                yield f"{place} names the unknown guard {guard!r}. Add a function of that name to guards."
+                mend = "Negate it with unless=." if guard.startswith("not ") else "Add it, as a function, to guards."
+                yield f"{place} names the unknown guard {guard!r}. {mend}"
         for guard in row.guards:
             if guard in row.unless:
                 yield f"{place} needs {guard!r} both to pass and to fail. Remove one of the two."

@@ -1,4 +1,5 @@
 import random
+from collections import namedtuple
 from enum import Enum, StrEnum
 from types import SimpleNamespace
 
@@ -64,6 +65,19 @@ def test_conditions_get_the_facts_that_they_ask_for():
     assert Machine(definition).fire("go", SimpleNamespace(cents=7, paid=True, banned=False)).dest == "b"
 
 
+def test_a_row_of_the_users_may_be_named_like_an_automatic_one():
+    rows = [["go", "a", "b"], ["to_c", "a", "c"], ["to_c", "b", "c", "paid"]]
+    definition = Definition.from_transitions(theirs(rows, states="abc"))
+    assert set(map(str, definition.rows)) == {"a: go -> b", "a: to_c -> c", "b: to_c [paid] -> c"}
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, dict, namedtuple("Order", "cents")])
+@pytest.mark.parametrize("large", [lambda cents=0: cents > 50, lambda **facts: facts.get("cents", 0) > 50])
+def test_facts_that_come_as_one_object_reach_a_condition_with_defaults(kind, large):
+    definition = Definition.from_transitions(theirs([["go", "a", "b", None, large]]))
+    assert [bool(Machine(definition).attempt("go", kind(cents=cents))) for cents in (7, 70)] == [True, False]
+
+
 async def waits():
     return False
 
@@ -80,6 +94,7 @@ GO = ["go", "a", "b"]
         (theirs([GO], after_state_change="save"), "the machine has a callback"),
         (theirs([[*GO, "ok"]], send_event=True), "EventData"),
         (theirs([[*GO, waits]]), "'waits' is async"),
+        (theirs([GO, ["note", "*", None, "is_b"]]), "'is_b' reads the model's state"),
         (theirs([GO], initial=None, model=None), "no initial state"),
         (theirs([GO, ["oops", "a", "typo"]]), "unknown state 'typo'"),
     ],

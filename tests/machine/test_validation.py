@@ -31,6 +31,13 @@ class Asks:
         return False
 
 
+def under(limit):
+    def small(facts):
+        return facts.cents < limit
+
+    return small
+
+
 BAD = {
     "is not a Row": {"rows": [("go", "a", "b")]},
     "'' can't name": {"states": ["a", "b", ""]},
@@ -49,6 +56,14 @@ BAD = {
     "unknown guard 'no'": {"rows": [Row("go", "a", "b", unless="no")]},
     "unknown guard 'ok'": {"rows": [GUARDED], "guards": {"ok": True}},
     "row 1 has a function for a guard": {"rows": [Row("go", "a", "b", guards=[yields])]},
+    "row 1 has None for a guard": {"rows": [Row("go", "a", "b", guards=None)]},
+    "Negate it with unless=": {"rows": [Row("go", "a", "b", guards="not ok")]},
+    "There is no wildcard": {"rows": [Row("go", "*", "b")]},
+    "as a list, not as a Row": {"rows": GO},
+    "as a list, not as a set": {"rows": {GO}},
+    "tools and groups are dicts": {"tools": ["refund"]},
+    "guard 'ok' has no name of its own": {"guards": ["ok"]},
+    "has no name of its own": {"guards": [under(50), under(500)]},
     "both to pass and to fail": {"rows": [Row("go", "a", "b", guards="ok", unless="ok")]},
     "row 2 (a: go [ok] -> b) is never taken from 'a', since row 1": {"rows": [GO, GUARDED]},
     "row 2 (a: go -> b) is never taken": {"rows": [GO, GO]},
@@ -106,3 +121,17 @@ def test_a_definition_is_a_frozen_value():
 
 def test_a_row_is_named_by_what_it_does():
     assert Row("go", "a", guards=["x", "y"], unless="z").id == "go [x, y, not z] -> (stays)"
+
+
+def test_an_unknown_actor_is_told_the_known_ones():
+    with pytest.raises(InvalidDefinition, match=r"by='user' is unknown\. Use 'agent'"):
+        Row("go", "a", "b", by="user")
+
+
+def test_sets_have_the_same_order_in_every_process():
+    names = [f"s{number}" for number in range(10)]
+    rows = [*(Row(name, "s0", name) for name in names[1:]), Row("note", set(names))]
+    tests = [abs, all, any, bool, callable, len]
+    listed = define(states=set(names), initial="s0", final=set(names), rows=rows, tools={"s0": set(names)})
+    assert listed.states == listed.final == listed.rows[-1].source == listed.tools["s0"] == tuple(names)
+    assert list(define(guards=set(tests)).guards.values()) == tests
