@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -38,14 +38,20 @@ class Ending:
     answer: Any
     screen: Screen
 
-    def explain(self, place: str, agent: Sequence[str]) -> None:
+    def explain(self, place: str, agent: Sequence[str], options: Mapping[str, str | None]) -> None:
         outcome = self.outcome
         lines = ["", *self._failure(), *str(evolve(outcome, resumable=False)).splitlines()]
         if outcome.uncertain and place != ":memory:":
             lines.append(f"  To settle it: {command(place, 'review')}")
         if outcome.resumable and place != ":memory:":
-            lines.append(f"  To resume it: {command(place, 'resume', outcome.run_id, *agent)}")
+            words = [word for pair in {**options, **self._used_up()}.items() for word in pair if word is not None]
+            lines.append(f"  To resume it: {command(place, 'resume', outcome.run_id, *agent, *words)}")
         self.screen.line("\n".join(map(printable, lines)))
+
+    def _used_up(self) -> dict[str, str]:
+        """Turns and budgets count on, so under the same limit a resume would stop at once."""
+        limit = "turns" if self.outcome.stop_reason == "max_turns" else self.outcome.limit
+        return {f"--max-{limit.replace('_', '-')}": "MORE"} if limit in ("turns", "tokens", "tool_calls") else {}
 
     def _failure(self) -> list[str]:
         """The agent's own error comes with its traceback, less our frames."""
@@ -55,7 +61,7 @@ class Ending:
         if isinstance(error, StoreError):
             return [f"agentfsm: {error}"]
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PACKAGE)]
+        _drop_our_frames(report)
         return "".join(report.format()).splitlines()
 
     def print_answer(self) -> None:
@@ -81,8 +87,17 @@ class Ending:
             print(json.dumps(data), file=stdout)
 
 
+def _drop_our_frames(report: traceback.TracebackException) -> None:
+    reports = [report]
+    for each in reports:
+        each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_PACKAGE)]
+        reports += filter(None, (each.__cause__, each.__context__, *(each.exceptions or ())))
+
+
 def _plain(answer: Any) -> Any:
     """As JSON data if it has such a form, and else as text."""
+    if isinstance(answer, bytes):  # Their JSON form is base85, which nobody could read.
+        return answer.decode(errors="backslashreplace")
     try:
         return json.loads(json.dumps(to_data(answer), allow_nan=False))
     except Exception:

@@ -2,7 +2,9 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
+from inspect import getattr_static
 from itertools import takewhile
 from pathlib import Path
 from traceback import walk_tb
@@ -11,9 +13,49 @@ from typing import Any
 
 from agentfsm.cli.errors import refuse
 from agentfsm.machine.validation import InvalidDefinition
+from agentfsm.runtime.environment import observe
+from agentfsm.runtime.journal import Observer
+from agentfsm.runtime.run import Run
+
+_AGENTS_MODULES: dict[Path, ModuleType] = {}
+"""What came with the agent. Phases from a second copy of such a file would guard other state than the agent's."""
 
 
-def load(target: str) -> Any:
+class _Interceptor(Observer):
+    """Stops each run before its first step."""
+
+    stopped_one = False
+
+    def run_started(self, run: Run) -> None:
+        self.stopped_one = True
+        run.cancel("its file is only being imported", resumable=True)
+
+
+def load_agent(target: str) -> Any:
+    """A file that runs its agent as it is imported would make each write there, and again under the command."""
+    interceptor = _Interceptor()
+
+    def check() -> None:
+        if interceptor.stopped_one:
+            refuse(
+                f"{target.rpartition(':')[0]} starts a run as it is imported, so the agent would run twice. "
+                'Put that code under `if __name__ == "__main__":`.'
+            )
+
+    undo, earlier = observe(interceptor), set(sys.modules)
+    try:
+        agent = load(target, check)
+    finally:
+        undo()
+    for name, module in sys.modules.copy().items():
+        # Not `getattr`, which would make a lazy module load.
+        if name not in earlier and isinstance(file := getattr_static(module, "__file__", None), str):
+            _AGENTS_MODULES[Path(file).resolve()] = module
+    return agent
+
+
+def load(target: str, check: Callable[[], None] = lambda: None) -> Any:
+    """`check` follows the import, whether or not that has failed, and its refusal comes first."""
     file, _, name = target.rpartition(":")
     if not file.lower().endswith(".py") or not name:
         refuse(f"{target!r} doesn't name anything in a file. Write FILE.py:NAME, such as agent.py:main.")
@@ -21,13 +63,15 @@ def load(target: str) -> Any:
     if not path.is_file():
         refuse(f"There is no file {file}.")
     try:
-        module = _import_from_package(path) or _run_as_script(path)
-    except (InvalidDefinition, SyntaxError, ImportError) as error:
-        refuse(f"{file} can't be loaded: {error}")
+        module = _AGENTS_MODULES.get(path) or _import_from_package(path) or _run_as_script(path)
     except (Exception, SystemExit) as error:
+        check()
+        if isinstance(error, InvalidDefinition | SyntaxError | ImportError):
+            refuse(f"{file} can't be loaded: {error}")
         lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
         where = f" (line {lines[-1]})" if lines else ""
         refuse(f"{file} can't be loaded: {type(error).__name__}: {error}{where}")
+    check()
     if not hasattr(module, name):
         public = ", ".join(k for k, v in vars(module).items() if not (k.startswith("_") or isinstance(v, ModuleType)))
         refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")

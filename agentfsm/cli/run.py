@@ -15,7 +15,7 @@ from agentfsm.cli import process, values
 from agentfsm.cli.diagram import definition
 from agentfsm.cli.ending import EXIT_CODES, Ending
 from agentfsm.cli.errors import refuse
-from agentfsm.cli.loading import load
+from agentfsm.cli.loading import load_agent
 from agentfsm.cli.output import AsJson
 from agentfsm.cli.progress import Progress
 from agentfsm.cli.questions import Questions
@@ -28,6 +28,8 @@ from agentfsm.store.operations import NotResumable, RunExists
 
 _AFTER_A_STOP = 1.0
 """Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""
+
+_TERMS = ("deadline", "max_turns", "grace", "max_tokens", "max_tool_calls", "phases")
 
 Target = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="The agent, async or sync.")]
 Words = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")]
@@ -42,6 +44,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 
 def run(
+    context: typer.Context,
     target: Target,
     words: Words = None,
     deadline: Deadline = "600",
@@ -65,12 +68,13 @@ def run(
     for option, value in (("--id", id), ("--conversation", conversation)):
         if value is not None:
             checked(option, value)
-    launch = _Launch(target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
+    launch = _Launch(context, target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
     limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
     launch.see_through(Run(id=id, conversation=conversation, store=store_at(place, create=True), **limits), grace)
 
 
 def resume(
+    context: typer.Context,
     id: RunId,
     target: Target,
     words: Words = None,
@@ -90,7 +94,7 @@ def resume(
     Its turns, ledger and last checkpoint are kept, so no write is sent twice. The exit codes are those of run.
     """
     store = store_at(place)
-    launch = _Launch(target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
+    launch = _Launch(context, target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
     limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
     with reported():
         with store.transaction(write=False) as tx:
@@ -115,10 +119,34 @@ def _limits(
     )
 
 
+def _terms(context: typer.Context) -> dict[str, str | None]:
+    """The options that a resume must be given again, if they are not at their defaults. A flag has no value."""
+    terms: dict[str, str | None] = {"--trio": None} if context.params["trio"] else {}
+    for option in context.command.params:
+        if option.name in _TERMS and (word := _word(context.params[option.name])) != (option.default or "none"):
+            terms[option.opts[0]] = word
+    return terms
+
+
+def _word(value: object) -> str:
+    return f"{value:f}".rstrip("0").rstrip(".") if isinstance(value, float) else "none" if value is None else str(value)
+
+
 class _Launch:
     """An agent that is loaded and ready, so that a bad command line stores no run."""
 
-    def __init__(self, target: str, words: list[str], place: str, *, trio: bool, quiet: bool, as_json: bool) -> None:
+    def __init__(
+        self,
+        context: typer.Context,
+        target: str,
+        words: list[str],
+        place: str,
+        *,
+        trio: bool,
+        quiet: bool,
+        as_json: bool,
+    ) -> None:
+        self._options = _terms(context)
         self._json_to = process.reserve_stdout() if as_json else None
         self._execute = _on_trio() if trio else Run.execute_sync
         self._quiet = quiet
@@ -126,9 +154,10 @@ class _Launch:
         self._shown = [target, "ARGS"] if words else [target]  # Its arguments may be a prompt, and stderr a log.
         self.screen = Screen()
         sys.path.append(os.getcwd())  # An agent in a package imports the rest by its full name.
-        agent = load(target)
-        if not callable(agent):
-            refuse(f"{target} is a {type(agent).__name__}. Name a function that runs your agent.")
+        agent = load_agent(target)
+        if inspect.isclass(agent) or not callable(agent):
+            kind = "a class" if inspect.isclass(agent) else f"of type {type(agent).__name__}"
+            refuse(f"{target} is {kind}. Name a function that runs your agent.")
         if inspect.isgeneratorfunction(agent) or inspect.isasyncgenfunction(agent):
             refuse(f"{target} is a generator, so calling it does nothing. Name a function that consumes it.")
         self._agent = partial(agent, *values.arguments(agent, words, target))
@@ -148,7 +177,7 @@ class _Launch:
             refuse(str(error).replace("Run.resume", "agentfsm resume"))
         ending = Ending(outcome, answer, self.screen)
         if outcome.state != "completed" or not self._quiet or not outcome.stored:
-            ending.explain(self._place, self._shown)
+            ending.explain(self._place, self._shown, self._options)
         with suppress(BrokenPipeError):
             ending.print_answer() if self._json_to is None else ending.print_json(self._json_to)
         patience = 0 if outcome.still_running else grace if outcome.state == "completed" else _AFTER_A_STOP

@@ -12,6 +12,7 @@ from agentfsm.cli.errors import refuse
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, None: 1}
 _TIME = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|s|m|min|h|d)?")
+_WRAPPER = re.compile(r"Optional\[(.*)\]|Annotated\[([^,]*),.*\]", re.DOTALL)
 
 
 def time_span(word: str) -> float:
@@ -67,8 +68,9 @@ def _converted(word: str, parameter: inspect.Parameter) -> Any:
     # By its name, since an annotation may be a string that can't be evaluated.
     declared = parameter.annotation
     name = declared if isinstance(declared, str) else inspect.formatannotation(declared)
-    name = re.sub(r"^Optional\[(.*)\]$", r"\1", name).removesuffix(" | None")
-    name = re.sub(r"^pathlib\.(_local\.)?", "", name)
+    name = re.sub(r"\b(typing\.|pathlib\.(_local\.)?)|\bNone \| | \| None\b", "", name)
+    while wrapped := _WRAPPER.fullmatch(name):
+        name = wrapped[1] or wrapped[2]
     try:
         return _CONVERTERS.get(name, str)(word)
     except (ValueError, KeyError):

@@ -10,6 +10,7 @@ import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 
@@ -89,6 +90,21 @@ async def echo(text):
 
 def typed(count: int, ratio: "float", flag: bool | None, path: Path, *rest):
     return repr((count, ratio, flag, path.name, rest))
+
+
+def annotated(a: Annotated[int, "a, b"], b: "int | None", c: Annotated[float, ""] | None, d: Annotated[str, int]):
+    return repr((a, b, c, d))
+
+
+def encode(text):
+    return text.encode()
+
+
+def fail_in_a_group():
+    try:
+        fsm.read(lambda: 1 / 0)()
+    except ZeroDivisionError as error:
+        raise ExceptionGroup("tools", [error]) from error
 
 
 def noisy():

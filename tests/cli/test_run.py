@@ -46,6 +46,44 @@ def test_an_error_comes_with_the_agents_own_traceback_as_text(cli):
     assert r"ValueError: no \x1b[31mluck" in err
 
 
+def test_a_cause_and_the_errors_of_a_group_come_without_our_frames_too(cli):
+    err = cli("run agents.py:fail_in_a_group", 1).err
+    assert "ZeroDivisionError" in err and "agentfsm/runtime" not in err
+
+
+def test_an_answer_in_bytes_is_printed_as_text(cli):
+    assert cli("run agents.py:encode größe").out == "größe\n"
+
+
+def test_the_resume_line_keeps_the_options_and_names_the_limit_to_raise(cli):
+    options = "--trio --deadline 90.5 --max-turns none --phases agents.py:FLOW"
+    err = cli(f"run agents.py:refund_in_a_phase --id job --max-tool-calls 0 {options}", 6).err
+    line = err.partition("To resume it: agentfsm ")[2].strip()
+    expected = options.replace("--phases", "--max-tool-calls MORE --phases")
+    assert line == f"resume job agents.py:refund_in_a_phase {expected}"
+    assert cli(line.replace("MORE", "1")).out == "re_1\n"
+    assert cli("run agents.py:loop --id two --max-turns 1", 5).err.endswith("two agents.py:loop --max-turns MORE\n")
+
+
+@pytest.mark.parametrize("start", ["{}", "try: {}\nexcept fsm.RunStopped: pass"])
+def test_a_file_that_runs_its_agent_as_it_is_imported_sends_nothing(cli, start):
+    (cli.folder / "script.py").write_text("from agents import *\n" + start.format("fsm.Run().execute_sync(refund)"))
+    assert '__name__ == "__main__"' in cli.refusal("run script.py:refund")
+    assert cli.payments.keys == []
+
+
+@pytest.mark.parametrize("phases", ["shop.py", "flow.py"])
+def test_an_agent_and_its_phases_share_one_copy_of_a_file(cli, phases):
+    (cli.folder / "flow.py").write_text("from agents import FLOW\nprint('flow')")
+    (cli.folder / "shop.py").write_text("from flow import FLOW\nprint('shop')\nmain = lambda: None")
+    process = cli(f"run shop.py:main --phases {phases}:FLOW --quiet")
+    assert process.out + process.err == "flow\nshop\n"
+
+
+def test_a_declared_type_may_be_annotated_or_optional(cli):
+    assert cli("run agents.py:annotated 1 2 3 4").out == "(1, 2, 3.0, '4')\n"
+
+
 def test_arguments_get_their_declared_types(cli):
     assert cli("run agents.py:typed -- -3 0.5 no a/b.txt 007 --x").out == "(-3, 0.5, False, 'b.txt', ('007', '--x'))\n"
 
@@ -151,6 +189,7 @@ def test_an_agent_in_a_package_is_imported_once_under_its_full_name(cli):
         ("agents.py:missing", "has no 'missing'. It has: "),
         ("broken.py:main", "KeyError: 'API_KEY' (line 2)"),
         ("agents.py:NOT_A_FUNCTION", "Name a function"),
+        ("agents.py:HTTPConnection host", "is a class"),
         ("agents.py:generator", "is a generator"),
         ("agents.py:echo refund order 42", "Put quotes around"),
         ("agents.py:typed x 1 no a", "count is declared as int"),
