@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from agentfsm.cli.diagram import definition
+from agentfsm.cli.diagram import find
 from agentfsm.cli.errors import refuse
-from agentfsm.cli.loading import load
 
 
 def check(
@@ -21,7 +20,7 @@ def check(
     """
     from agentfsm import testing
 
-    subject = load(target) if ".py:" in target else definition(target)
+    subject = find(target)
     try:
         typer.echo(testing.check(subject, bound=bound))
     except testing.CheckFailed as failure:

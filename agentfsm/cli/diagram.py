@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -34,22 +34,25 @@ class Format(StrEnum):
 
 
 def definition(target: str) -> Definition:
-    """The machine that `run`, `step`, `FILE.py:NAME` or the path of a JSON export stands for."""
+    if not isinstance(found := find(target), Definition):
+        refuse(f"{target} is a {type(found).__name__}. Name a Definition.")
+    return found
+
+
+def find(target: str) -> Any:
+    """What `run`, `step`, `FILE.py:NAME` or the path of a JSON export stands for."""
     from agentfsm.diagram.export import from_json
 
     if target in BUILT_IN:
         return BUILT_IN[target]
-    if ".py:" in target or target.endswith(".py"):
+    if ".py:" in f"{target.lower()}:":
         try:
             with redirect_stdout(sys.stderr):  # What the file prints is no part of a diagram.
-                found = load(target)
+                return load(target)
         except typer.Exit:
             raise
         except Exception as error:  # Left alone it would exit 1, which means "different".
             refuse(f"{target} can't be loaded: {type(error).__name__}: {error}")
-        if not isinstance(found, Definition):
-            refuse(f"{target} is a {type(found).__name__}. Name a Definition.")
-        return found
     try:
         return from_json(Path(target).read_bytes())
     except OSError as error:

@@ -28,7 +28,12 @@ def _samples(facts: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _invariants(invariants: Iterable[Invariant]) -> tuple[Invariant, ...]:
-    return tuple(invariants)
+    return tuple(invariants) if isinstance(invariants, Iterable) else (invariants,)
+
+
+def _title(invariant: Invariant, number: int) -> str:
+    name = getattr(invariant, "__name__", "<lambda>")
+    return description(invariant) or (f"invariant {number}" if name == "<lambda>" else name)
 
 
 @frozen(eq=False)
@@ -57,7 +62,7 @@ class SpecSpace:
         self.spec = spec
         self.definition = uncounted(spec.definition)
         self.definitions = [self.definition]
-        self.invariants = [description(test) or getattr(test, "__name__", repr(test)) for test in spec.invariants]
+        self.invariants = [_title(test, number) for number, test in enumerate(spec.invariants, 1)]
         self.scope = "with the real guards" if spec.facts else "with each guard both passing and failing"
         self.triggers: dict[str, dict[str, None]] = defaultdict(dict)
         for row in self.definition.rows:
@@ -87,13 +92,16 @@ class SpecSpace:
 
     def _fired(self, state: str, trigger: str, facts: Any) -> Iterator[Move]:
         try:
+            culprit = f"A guard of {trigger!r}"
             edge = Machine(self.definition, state).attempt(trigger, facts)
+            culprit = "update"
+            after = self.spec.update(facts, trigger) if edge and self.spec.update else facts
         except Exception as error:
             label = f"{state}: {trigger}, with {_brief.repr(facts)}"
-            yield Move(label, None, broken=[f"A guard of {trigger!r} raised {error!r}."])
+            yield Move(label, None, broken=[f"{culprit} raised {error!r}."])
             return
         if edge:
-            yield self._taken(state, edge.row, self.spec.update(facts, trigger) if self.spec.update else facts)
+            yield self._taken(state, edge.row, after)
 
     def _taken(self, source: str, row: Row, facts: Any) -> Move:
         shown = f", {'giving' if self.spec.update else 'with'} {_brief.repr(facts)}" if self.spec.facts else ""
@@ -108,5 +116,12 @@ class SpecSpace:
             raise TypeError(
                 f"With update, facts must be hashable, and {_brief.repr(facts)} is not. Use a NamedTuple."
             ) from None
-        tests = zip(self.invariants, self.spec.invariants, strict=True)
-        return Move(label, (state, carried), broken=[name for name, test in tests if not test(state, facts)])
+        return Move(label, (state, carried), broken=list(self._broken(state, facts)))
+
+    def _broken(self, state: str, facts: Any) -> Iterator[str]:
+        for title, test in zip(self.invariants, self.spec.invariants, strict=True):
+            try:
+                if not test(state, facts):
+                    yield title
+            except Exception as error:
+                yield f"{title} (given the state and the facts, it raised {error!r})"

@@ -30,6 +30,8 @@ def table_tests(
     """
     import pytest
 
+    if not isinstance(allowed, Mapping):
+        raise TypeError("Give table_tests a dict from (state, trigger) to the next state.")
     expected: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in map(_expectation, allowed, allowed.values()):
         for state in row.source:

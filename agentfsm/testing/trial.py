@@ -92,8 +92,9 @@ class Trial:
         self._witness.judge(outcome)
         if self._witness.breaches:
             raise AssertionError(" ".join(dict.fromkeys(self._witness.breaches)))
-        if error is not None and not (self._injector.struck and _follows_from_a_fault(error)):
-            raise error
+        for each in (*self._witness.bugs, error):
+            if each is not None and not (self._injector.struck and _follows_from_a_fault(each)):
+                raise each
         return outcome
 
     def _make(self, make: Callable[[], Run]) -> Run:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from inspect import isawaitable
 from typing import Any
 
@@ -13,9 +14,13 @@ from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.pump import is_stream
 from agentfsm.runtime.step import Step
 
+_BUGS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
+
 
 class Witness(Observer):
     def __init__(self) -> None:
+        self.bugs: list[Exception] = []
+        """Raised by writes. The run takes them for lost replies, and a scenario would pass without testing anything."""
         self.breaches: list[str] = []
         self._applied: dict[str | None, bool] = {}
         """By idempotency key, where it is certain."""
@@ -29,15 +34,26 @@ class Witness(Observer):
             return value
 
         async def awaited(value: Awaitable[Any]) -> Any:
-            return returned(await value)
+            with self._noting_bugs(step):
+                return returned(await value)
 
         def send(*args: Any, **kwargs: Any) -> Any:
             if self._applied.pop(step.key, False):
                 self.breaches.append(f"{step.name} was sent again after it had been applied. Is its lookup right?")
-            value = function(*args, **kwargs)
+            with self._noting_bugs(step):
+                value = function(*args, **kwargs)
             return awaited(value) if isawaitable(value) else returned(value)
 
         return send if step.spec.kind is StepKind.WRITE else function
+
+    @contextmanager
+    def _noting_bugs(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except _BUGS as error:
+            if not step.interrupted and not isinstance(error, step.spec.not_applied):
+                self.bugs.append(error)
+            raise
 
     def never_arrived(self, step: Step) -> None:
         # An idempotent write is sent again by the runtime itself, unseen from here.

@@ -96,6 +96,14 @@ def test_a_guard_that_raises_is_a_problem():
     assert "raised AttributeError" in problems(Spec(refunds(), facts=[{}]))[0].message
 
 
+def test_an_invariant_or_update_that_raises_is_a_problem_with_its_path():
+    (problem,) = problems(Spec(refunds(), invariants=lambda state, facts: state != "paying" or facts.cents))
+    assert problem.message.startswith("Broken: invariant 1 (given the state and the facts, it raised AttributeError")
+    assert problem.path[-1].endswith("-> paying")
+    (problem,) = problems(Spec(refunds(), facts=[Order(5)], update=lambda facts, trigger: 1 / 0))
+    assert ("update raised ZeroDivisionError" in problem.message, len(problem.path)) == (True, 2)
+
+
 def test_a_search_that_reaches_its_bound_says_so():
     spec = Spec(refunds(Row("again", "paying", "triage")), facts=[Order(5)], update=count_payments)
     report = check(spec, bound=50)
@@ -198,6 +206,7 @@ NUMBER = 3
         ("flow.py:FLOW", 0, "searched all 2 configurations"),
         ("flow.py:STRICT", 1, "1. a: go -> b\\x1b[2J"),
         ("flow.py:NUMBER", 2, "Give a Definition"),
+        ("FLOW.PY:STRICT", 1, "Broken: invariant 1"),
         ("missing.json", 2, "can't be read"),
         ("run.json", 0, "both passing and failing"),
     ],
@@ -205,7 +214,8 @@ NUMBER = 3
 def test_the_command(tmp_path, monkeypatch, target, status, text):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "flow.py").write_text(MODULE)
+    for name in ("flow.py", "FLOW.PY"):
+        (tmp_path / name).write_text(MODULE)
     (tmp_path / "run.json").write_text(diagram.to_json(RUN))
     result = CliRunner().invoke(app, ["check", target])
     assert (result.exit_code, text in result.output) == (status, True), result.output

@@ -297,3 +297,12 @@ def test_writes_are_approved_and_other_questions_need_an_answer(explore):
     stop_everywhere(scenario, answer=lambda question: f"{question.content} 42")
     with pytest.raises(TrialFailed, match="ask awaits an answer"):
         stop_everywhere(scenario)
+
+
+@pytest.mark.parametrize("make_agent", [async_agent, sync_agent])
+def test_a_bug_inside_a_write_is_not_taken_for_a_lost_reply(make_agent):
+    async def scenario(trial):
+        await trial.execute(make_agent(None, fsm.write))
+
+    with pytest.raises(TrialFailed, match=r"With no fault:\s+AttributeError: .* no attribute 'apply'"):
+        stop_everywhere(scenario)

@@ -1,7 +1,7 @@
 import attrs
 import pytest
 
-from agentfsm import Definition, Row
+from agentfsm import RUN, Definition, Row
 from agentfsm.testing import table_tests
 
 ROWS = [
@@ -89,3 +89,8 @@ def test_with_facts_the_real_guard_decides():
 def test_a_key_that_is_not_a_pair_is_refused():
     with pytest.raises(TypeError, match=r"Write \(state, trigger\)"):
         table_tests(REFUNDS, {"triage": {"pay": "paid"}})
+
+
+def test_a_list_in_place_of_the_dict_is_refused():
+    with pytest.raises(TypeError, match="a dict from"):
+        table_tests(RUN, [("ready", "cancel", "stopping")])
