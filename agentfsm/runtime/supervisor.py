@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 import threading
@@ -20,6 +21,7 @@ from agentfsm.runtime.hosts import Host, async_host
 from agentfsm.runtime.journal import Observer, warn
 from agentfsm.runtime.limits import count
 from agentfsm.runtime.run import Run
+from agentfsm.runtime.spec import function_name
 from agentfsm.store.operations import RunExists
 
 Conflict = Literal["supersede", "queue", "reject"]
@@ -41,6 +43,26 @@ class _Turn(Signal, Observer):
     def recorded(self, record: Record, step: object) -> None:
         if record.stop_reason is not None:
             self.set()
+
+
+def _check_call(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """In the background these errors would be logged without their text, after the run had replaced another."""
+    if inspect.isasyncgenfunction(agent) or inspect.isgeneratorfunction(agent):
+        raise TypeError(f"The agent {function_name(agent)} yields. Give a function that does its work and returns.")
+    try:
+        inspect.signature(agent, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        given = ", ".join([*(type(value).__name__ for value in args), *(f"{name}=" for name in kwargs)])
+        raise TypeError(f"The agent can't be called as {function_name(agent)}({given}): {error}.") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+
+
+def _key(name: str, value: object) -> str:
+    """Any other kind of value would find nothing, and so a cancel would silently stop nothing."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, as in run.{name}, not a {type(value).__name__}.")
+    return value
 
 
 class Supervisor:
@@ -96,6 +118,7 @@ class Supervisor:
             raise ValueError(f"on_conflict must be one of {get_args(Conflict)}, not {on_conflict!r}.")
         if not isinstance(run, Run) or not callable(agent):
             raise TypeError("Give start a run, the agent and its arguments, as in start(fsm.Run(), agent, x).")
+        _check_call(agent, args, kwargs)
         if run._execution.parent is not None:
             raise ValueError("A run made inside another is its child, and ends with it. Await its `execute` instead.")
         if self._host is None:
@@ -165,12 +188,12 @@ class Supervisor:
 
     def get(self, id: str) -> Run | None:
         """A run that is queued, running, or among the last to have ended."""
-        return self._runs.get(id)
+        return self._runs.get(_key("id", id))
 
     def active(self, conversation: str | None = None) -> list[Run]:
         """The runs that have not ended, the oldest first: all, or those of one conversation."""
         with self._gate:
-            runs = self._open if conversation is None else self._lines.get(conversation, ())
+            runs = self._open if conversation is None else self._lines.get(_key("conversation", conversation), ())
             return [run for run in runs if run.state not in ENDS]
 
     def cancel(
@@ -180,7 +203,7 @@ class Supervisor:
         if (id is None) == (conversation is None):
             raise TypeError("Give cancel either a run's id or conversation=.")
         with self._gate:
-            found = self.active(conversation) if id is None else [self._runs.get(id)]
+            found = self.active(conversation) if id is None else [self.get(id)]
             runs = [run for run in found if run is not None and run.state not in ENDS]
             for run in runs:
                 run.cancel(cause, resumable=resumable)
@@ -188,6 +211,8 @@ class Supervisor:
 
     async def result(self, run: Run) -> Any:
         """Waits, then returns or raises as `execute` does. To give up waiting doesn't cancel the run."""
+        if not isinstance(run, Run):
+            raise TypeError(f"Give result the run, not a {type(run).__name__}. Find it by its id with get.")
         await run.wait()
         assert run._execution.agent is not None
         return await run._execution.agent.outcome()

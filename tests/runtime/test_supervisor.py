@@ -225,6 +225,16 @@ async def test_a_mistake_is_refused_before_it_replaces_anything(runs):
         await chat().execute(lambda: runs.start(fsm.Run(), echo))
     with pytest.raises(TypeError, match="id or conversation"):
         runs.cancel()
+    for mistake, words in [
+        (lambda: runs.start(chat(), lambda: None, "a secret"), r"called as <lambda>\(str\): too many"),
+        (lambda: runs.start(chat(), lambda: (yield)), "yields"),
+        (lambda: runs.cancel(run), "id must be a string"),
+        (lambda: runs.cancel(conversation=7), "conversation must be a string"),
+    ]:
+        with pytest.raises(TypeError, match=words):
+            mistake()
+    with pytest.raises(TypeError, match="Give result the run"):
+        await runs.result(run.id)
     with pytest.raises(RuntimeError, match="async with"):
         fsm.Supervisor().start(chat(), echo)
     assert run.state == "running_tools"

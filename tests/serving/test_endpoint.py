@@ -329,6 +329,12 @@ def test_an_argument_that_is_not_data_is_shown_only_by_its_type(serve):
     assert stream.of("TOOL_CALL_ARGS", "delta") == ['{"database": "<Database>", "order_id": "42"}']
 
 
+def test_arguments_are_json_that_a_browser_can_parse(serve):
+    find = fsm.read(lambda prices: None, name="find")
+    stream = serve(lambda request, user: find([0, float("inf")])).ask("Hello")
+    assert stream.of("TOOL_CALL_ARGS", "delta") == ['{"prices": [0, "Infinity"]}']
+
+
 def test_a_reused_call_id_is_replaced(serve, model):
     model.play([Call("find_order", {"order_id": "1"}, id="same")] * 2 + ["Done."])
     assert len(set(serve().ask("Look twice").of("TOOL_CALL_START", "toolCallId"))) == 2

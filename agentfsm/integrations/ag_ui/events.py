@@ -48,7 +48,7 @@ def arguments_text(step: Step) -> str:
 
 def _shown(value: Any) -> Any:
     try:
-        return json.loads(dumps(value))
+        return json.loads(dumps(value), parse_constant=str)  # A browser can't parse NaN or Infinity.
     except (TypeError, ValueError, RecursionError):
         return f"<{type(value).__name__}>"
 
