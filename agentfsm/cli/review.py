@@ -1,7 +1,7 @@
 """The `review` and `resolve` commands."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -61,6 +61,10 @@ def resolve(
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_constant=_no_constant)
     except (ValueError, RecursionError) as error:
         refuse(f"""--result is not JSON: {error}. Write it like '{{"id": "re_1"}}', or '"some text"'.""")
+
+
+def _no_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is no JSON value")

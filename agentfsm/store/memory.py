@@ -113,6 +113,9 @@ class _Forgetter:
         self.drop_lapsed(now)
 
     def drop_lapsed(self, now: float) -> None:
+        if self._attempts:  # A write lapses only for the attempts that begin a day after it.
+            token, whose = next(iter(self._attempts.items()))
+            now = self._live[_audience(*whose)][token]
         while self._settled and now - (oldest := next(iter(self._settled.values()))).updated_at >= LAPSE:
             self._drop(oldest)
 
@@ -300,11 +303,17 @@ class _Transaction:
         for run in store._runs.values():
             if run.owner is not None:
                 live.setdefault(_audience(run.conversation, run.id), {})[run.owner] = run.began_at
+        pinned = {
+            effect.run_id
+            for effect in ledger.by_key.values()
+            if effect.updated_at >= before or self._matters(effect, {})
+        }
         stale = [
             key
             for key, effect in ledger.by_key.items()
             if effect.updated_at < before
             and not self._matters(effect, live.get(_audience(effect.conversation, effect.run_id), {}))
+            and not self._awaits_a_resume(effect, before, pinned)
         ][:limit]
         for key in stale:
             self._old_effects.setdefault(key, ledger.pop(key))
@@ -317,6 +326,13 @@ class _Transaction:
             if asked_at < before and run_id not in store._runs:
                 self.drop_cancel(run_id)
         return Pruned(len(removed), len(stale))
+
+    def _awaits_a_resume(self, effect: Effect, before: float, pinned: set[str]) -> bool:
+        run = self.run(effect.run_id)
+        if run is None or run.state == "completed" or run.final or effect.status is not EffectStatus.CONFIRMED:
+            return False
+        stays = run.owner is not None or run.updated_at >= before or run.id in pinned
+        return stays and (effect.seen_at is None or effect.seen_at > run.began_at)
 
     def _matters(self, effect: Effect, attempts: Mapping[str, float]) -> bool:
         if effect.status in UNRESOLVED:

@@ -128,15 +128,22 @@ _OLDEST_FIRST = "ORDER BY sent_at, idempotency_key"
 _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
     UNION ALL {_EFFECTS.select} WHERE holder = ? AND holder <> run_id {_OLDEST_FIRST}"""
 
+# `pinned` are the runs that stay for an effect's sake. One that stays keeps the writes that a resume would replay.
 # Each DELETE tests the age again, for a row that another transaction has changed since it was chosen.
 _PRUNE_EFFECTS = f"""
-WITH live AS MATERIALIZED (SELECT id, conversation, owner, began_at FROM agentfsm_runs WHERE owner IS NOT NULL)
+WITH live AS MATERIALIZED (SELECT id, conversation, owner, began_at FROM agentfsm_runs WHERE owner IS NOT NULL),
+pinned AS MATERIALIZED (SELECT run_id FROM agentfsm_effects WHERE {_UNRESOLVED} OR updated_at >= ? OR (
+    updated_at > ? AND (status = 'not_applied' OR (status = 'confirmed' AND seen_at IS NULL))))
 DELETE FROM agentfsm_effects WHERE updated_at < ? AND NOT {_UNRESOLVED} AND idempotency_key IN (
     SELECT idempotency_key FROM agentfsm_effects AS e WHERE updated_at < ? AND NOT {_UNRESOLVED} AND (
         status = 'compensated' OR updated_at <= ? OR (
             status <> 'not_applied' AND seen_at IS NOT NULL AND NOT EXISTS (
                 SELECT 1 FROM live WHERE began_at <= e.seen_at AND owner <> e.seen_by
                 AND (live.conversation = e.conversation OR live.id = e.run_id))))
+    AND NOT (status = 'confirmed' AND EXISTS (
+        SELECT 1 FROM agentfsm_runs AS r WHERE r.id = e.run_id AND state <> 'completed' AND NOT final
+        AND (e.seen_at IS NULL OR e.seen_at > r.began_at)
+        AND (owner IS NOT NULL OR r.updated_at >= ? OR r.id IN (SELECT run_id FROM pinned))))
     LIMIT ?) RETURNING 1"""
 _PRUNE_RUNS = """
 DELETE FROM agentfsm_runs WHERE updated_at < ? AND owner IS NULL AND id IN (
@@ -329,7 +336,8 @@ class SqlTransaction(ABC):
 
     def prune(self, before: float, *, limit: int) -> Pruned:
         self._read.clear()
-        effects = self.execute(_PRUNE_EFFECTS, (before, before, self.now - LAPSE, limit))
+        lapsed = self.now - LAPSE
+        effects = self.execute(_PRUNE_EFFECTS, (before, lapsed, before, before, lapsed, before, limit))
         removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before, before, limit))]
         which, value = self._among(removed)
         for table in ("agentfsm_checkpoints", "agentfsm_journal"):

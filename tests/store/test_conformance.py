@@ -228,6 +228,24 @@ def test_prune_keeps_each_effect_that_can_still_matter_and_its_run(store):
     assert set(ids(get(store, "runs", limit=99))) == {*keys(kept), "live", "new", "holder"}
 
 
+@pytest.mark.parametrize("reason", ["recent", "owned", "uncertain", "unseen"])
+def test_prune_leaves_a_run_that_stays_the_old_writes_that_its_resume_would_repeat(store, reason):
+    now = time.time()
+    fields = {"recent": {"updated_at": now}, "owned": {"owner": "token"}}.get(reason, {})
+    ends = {"resumable": {"state": "cancelled"}, "final": {"final": True}, "done": {"state": "completed"}}
+    for run_id, end in ends.items():
+        put(store, StoredRun(id=run_id, began_at=5, **fields, **end))
+        for name, seen_at in {"unseen": None, "seen by another run": 6, "checkpointed": 5}.items():
+            put(store, effect(f"{run_id}, {name}", run_id=run_id, updated_at=1, seen_at=seen_at))
+        if not fields:
+            status = "uncertain" if reason == "uncertain" else "confirmed"
+            put(store, effect(f"{run_id}'s reason", status, run_id=run_id, updated_at=now - 100))
+
+    do(store, "prune", now - 50, limit=99)
+    left = {write.idempotency_key for run_id in ends for write in get(store, "effects_of", run_id)}
+    assert {key for key in left if "reason" not in key} == {"resumable, unseen", "resumable, seen by another run"}
+
+
 def test_prune_takes_all_that_belongs_to_a_run_and_nothing_else(store):
     with store.transaction() as tx:
         for run in (StoredRun(id="old"), StoredRun(id="live", owner="token")):
