@@ -1,9 +1,18 @@
+import gc
 import os
+import signal
 
 import pytest
 
 # No framework may export traces from a test.
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
+# A shell starts background jobs with SIGINT ignored, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # With every framework imported, one full collection would stall a test for longer than some of its bounds.
+    gc.freeze()
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from datetime import time, timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 import attrs
 
@@ -16,10 +17,32 @@ if TYPE_CHECKING:
 
 SIZE_LIMIT = 16 * 2**20
 """The most characters of JSON that a stored result or checkpoint may take."""
+_SCALARS = (str, int, float, bool)
 
 
 def _is_pydantic(cls: Any) -> bool:
     return hasattr(cls, "model_validate") and hasattr(cls, "model_dump")
+
+
+def _has_pydantic(declared: Any) -> bool:
+    members = get_args(declared) if get_origin(declared) in (Union, UnionType) else (declared,)
+    return any(map(_is_pydantic, members))
+
+
+def _dumped(model: Any) -> Any:
+    return model.model_dump(mode="json", by_alias=False, round_trip=True)
+
+
+def _validated(data: Any, declared: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(declared).validate_json(json.dumps(data), by_alias=True, by_name=True)
+
+
+def _scalar(data: Any, cls: type) -> Any:
+    """A value that never fitted its annotation comes back as it was. JSON has made text of a number that is a key."""
+    is_key = cls in (int, float) and isinstance(data, str)
+    return data if cls in _SCALARS and not is_key else cls(data)
 
 
 @cache
@@ -32,8 +55,10 @@ def json_converter() -> Converter:
     from cattrs.preconf.json import make_converter
 
     converter = make_converter()
-    converter.register_unstructure_hook_func(_is_pydantic, lambda value: value.model_dump(mode="json", by_alias=True))
-    converter.register_structure_hook_func(_is_pydantic, lambda data, cls: cls.model_validate(data))
+    for scalar in _SCALARS:
+        converter.register_structure_hook(scalar, _scalar)
+    converter.register_unstructure_hook_func(_is_pydantic, _dumped)
+    converter.register_structure_hook_func(_has_pydantic, _validated)
     for text_type in (Decimal, UUID):
         converter.register_unstructure_hook(text_type, str)
         converter.register_structure_hook(text_type, lambda data, cls: cls(str(data)))
@@ -54,7 +79,17 @@ def to_data(value: Any) -> Any:
 
 
 def from_data(data: Any, declared: Any) -> Any:
-    return data if declared is Any else json_converter().structure(data, declared)
+    """Raises `ValueError` if the data doesn't fit."""
+    if declared is Any:
+        return data
+    from cattrs import transform_error
+
+    try:
+        value = json_converter().structure(data, declared)
+    except Exception as error:
+        name = getattr(declared, "__name__", declared)
+        raise ValueError(f"The data doesn't fit {name}: {'; '.join(transform_error(error))}") from error
+    return data if isinstance(data, str) and type(value) in (list, tuple, set) else value
 
 
 def dumps(value: Any) -> str:

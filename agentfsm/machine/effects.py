@@ -11,7 +11,7 @@ from attrs import field, frozen
 from agentfsm.machine.step import EffectStatus
 
 LAPSE = 24 * 3600.0
-"""Seconds after which a settled write stops mattering to later calls. An uncertain one never does."""
+"""Seconds after which a settled write stops mattering to runs that begin then. An uncertain one never does."""
 
 UNRESOLVED = (EffectStatus.IN_FLIGHT, EffectStatus.UNCERTAIN)
 
@@ -47,7 +47,7 @@ class Effect:
     seen_by: str | None = field(default=None, repr=False)
     """The token of an attempt that has seen it. This only keeps that attempt's queries short."""
     seen_at: float | None = field(default=None, repr=False)
-    """Attempts that begin after this time have seen it."""
+    """Runs that begin after this time, or resume from a later checkpoint, have seen it."""
 
 
 @frozen
@@ -83,28 +83,31 @@ class Call:
     """A call that asks to write."""
 
     digest: str
-    now: float
-    attempt_began: float
+    knows_until: float
+    """Its run's start, or the checkpoint that it has resumed from. Its agent has not moved on from anything later."""
     seen: Container[str] = ()
     """Keys of the writes that this attempt had seen when the call was made."""
     siblings: Container[str] = ()
     """Keys of the writes of the same turn that are in flight, or whose results reach their callers."""
+    elsewhere: Container[str] = ()
+    """Keys of the writes that were made on another object, as by the same method of another instance."""
 
 
 def action_for(call: Call, effect: Effect) -> Action:
     """What one earlier write in the call's scope demands."""
-    key, identical = effect.idempotency_key, effect.digest == call.digest
+    key = effect.idempotency_key
+    identical = effect.digest == call.digest and key not in call.elsewhere
     if effect.status is EffectStatus.UNCERTAIN:
         return Action.RECONCILE
     if key in call.seen or (key in call.siblings and not identical):
         return Action.SEND
     if effect.status is EffectStatus.IN_FLIGHT:
         return Action.WAIT
-    if effect.status is EffectStatus.COMPENSATED or call.now - effect.updated_at >= LAPSE:
+    if effect.status is EffectStatus.COMPENSATED or call.knows_until - effect.updated_at >= LAPSE:
         return Action.SEND
     if effect.status is EffectStatus.NOT_APPLIED:
         return Action.SEND_SAME_KEY if identical else Action.SEND
-    if effect.seen_at is not None and effect.seen_at <= call.attempt_began:
+    if effect.seen_at is not None and effect.seen_at <= call.knows_until:
         return Action.SEND
     return Action.REPLAY if identical else Action.ALREADY_APPLIED
 

@@ -6,8 +6,10 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CellType
 from typing import Any
 
 from agentfsm.machine.codec import to_data
@@ -29,7 +31,9 @@ class Parameters:
         parameters = list(self._signature.parameters.values())
         self._keywords = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._injected = {p.name for p in parameters if _CONTEXT_TYPE.search(str(p.annotation))}
-        self._injected.update(p.name for p in parameters[:1] if p.name in ("self", "cls"))
+        self._receiver = [p.name for p in parameters[:1] if p.name in ("self", "cls")]
+        self._injected.update(self._receiver)
+        self._captured = _captured(function)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         try:
@@ -50,12 +54,37 @@ class Parameters:
         named = self._by_name(bound).items()
         return {name: value for name, value in named if name not in self._injected and not _is_context(name, value)}
 
+    def targets(self, bound: inspect.BoundArguments) -> tuple[Any, ...]:
+        """What a call acts on besides its arguments. These can't be recognised in another process."""
+        return (*(bound.arguments[name] for name in self._receiver), *self._captured)
+
     def ask(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         """Calls a `subject=` or `approve=` with the arguments that it names, or else as the write was called."""
         named, wanted = self._by_name(bound), _keyword_names(function)
         if wanted is not None and all(name in named for name in wanted):
             return function(**{name: named[name] for name in wanted})
         return function(*bound.args, **bound.kwargs)
+
+
+def _captured(function: Any) -> tuple[Any, ...]:
+    """A partial's arguments, a method's object and a closure's cells."""
+    if isinstance(function, partial):
+        return (*function.args, *_captured(function.func))
+    if inspect.ismethod(function):
+        return (function.__self__,)
+    if not inspect.isroutine(function):
+        return (function,)
+    return getattr(inspect.unwrap(function), "__closure__", None) or ()
+
+
+def are_different(earlier: tuple[Any, ...], later: tuple[Any, ...]) -> bool:
+    """Whether two calls' targets are plainly not the same. A new client for each call is no difference."""
+    with suppress(Exception):
+        for pair in zip(earlier, later, strict=True):
+            one, other = (each.cell_contents if isinstance(each, CellType) else each for each in pair)
+            if one is not other and canonical(one, 1) != canonical(other, 1):
+                return True
+    return False
 
 
 @lru_cache(maxsize=1024)
@@ -110,6 +139,31 @@ def canonical(value: Any, depth: int = _OPAQUE_DEPTH) -> Any:
     if _has_own_repr(type(value)) and not getattr(value, "__dict__", None):
         return _ADDRESS.sub("", repr(value))
     return [type(value).__qualname__, canonical(object.__getstate__(value), depth - 1)]
+
+
+def loosely(subject: Any) -> Any:
+    """Canonical data, less what a model varies when it asks again: "42", " 42" and 42 are one subject."""
+    if isinstance(subject, list):
+        return [loosely(each) for each in subject]
+    if isinstance(subject, dict):
+        return {key: loosely(each) for key, each in subject.items()}
+    return None if subject is None else str(subject).strip().casefold()
+
+
+def payload(value: Any) -> Any:
+    """Equal to a later one if the data can be sent again as it was. A client's own state is no part of it."""
+    if isinstance(value, Iterator | AsyncIterator):
+        return object()
+    if isinstance(value, Mapping):
+        return [(key, payload(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [payload(each) for each in value]
+    if isinstance(value, str | int | float | bytes | bytearray):
+        return canonical(value)
+    with suppress(Exception):
+        if (data := to_data(value)) is not value:
+            return payload(data)
+    return type(value)
 
 
 def _has_own_repr(cls: Any) -> bool:

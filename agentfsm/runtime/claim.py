@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve
 
 from agentfsm.machine.effects import UNRESOLVED, Action, Effect, decide
-from agentfsm.runtime.arguments import digest
+from agentfsm.runtime.arguments import digest, loosely
 from agentfsm.store import operations
 from agentfsm.store.protocol import Transaction
 
@@ -27,7 +27,7 @@ class Claim:
     def __init__(self, write: Write, keeper: Keeper, subject: Any) -> None:
         root = keeper.root
         self._write, self._keeper, self._subject = write, keeper, subject
-        self._scope = digest(root.conversation, None if root.conversation else root.id, write.name, subject)
+        self._scope = digest(root.conversation, None if root.conversation else root.id, write.name, loosely(subject))
         self._new_key = os.urandom(16).hex()
 
     @property
@@ -47,7 +47,7 @@ class Claim:
             for effect in effects:
                 if effect.status not in UNRESOLVED:
                     write.execution.set_uncertain(effect, False)
-            action, met = decide(keeper.ledger.view(write, effects, tx.now, keeper.began_at), effects)
+            action, met = decide(keeper.ledger.view(write, effects, keeper.knows_until), effects)
         self.action, self.met = action, self._entry(action, met, tx.now) if action in _TAKING else met
         if (taken := self.taken) is not None:
             tx.put_effect(taken)

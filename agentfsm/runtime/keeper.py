@@ -41,8 +41,8 @@ _WAIT_FOR_LEASE = 0.1
 class Keeper:
     stored = False
     resumable = False
-    began_at = 0.0
-    """When the attempt began, on the store's clock."""
+    knows_until = 0.0
+    """The run's start, or the checkpoint that it has resumed from, on the store's clock."""
     resuming = False
     restored: str | None = None
     with_ending: Action | None = None
@@ -54,6 +54,8 @@ class Keeper:
     _turned_away = False
     _first_lease: float | None = None
     _restored_phase: str | None = None
+    _checkpointed_at: float | None = None
+    """Set if the commit that is being made has a checkpoint."""
     _seen_at_the_end: Sequence[str] = ()
 
     def __init__(self, root: Execution) -> None:
@@ -67,9 +69,11 @@ class Keeper:
             self._desk = Desk.of(store)
             self._commits: deque[Callable[[], None]] = deque()
             root.journal.keep_from = 0
+        elif root.ended.done:  # A stray task has called a write, which will be refused.
+            self.stored = True
         else:
             assert isinstance(store, MemoryStore)
-            self.began_at = store.enter(self.token, root.conversation, root.id)
+            self.knows_until = store.enter(self.token, root.conversation, root.id)
 
     def store_time(self) -> float:
         return self._epoch + self.root.clock.now()
@@ -128,6 +132,7 @@ class Keeper:
         def save(tx: Transaction) -> bool:
             if self._desk is not None:
                 tx.put_checkpoint(self.root.id, text)
+                self._checkpointed_at = tx.now
             tx.mark_seen(received, at=tx.now)
             return True
 
@@ -202,7 +207,7 @@ class Keeper:
                 )
             cancel, now = tx.cancels([root.id]).get(root.id), tx.now
         with root.gate:
-            self._row, self.began_at, self._epoch = row, row.began_at, now - asked_at
+            self._row, self.knows_until, self._epoch = row, row.began_at, now - asked_at
             if self.resuming:
                 self.restored = restored
                 self._restore(row, uncertain)
@@ -270,8 +275,11 @@ class Keeper:
             if owned:
                 tx.mark_seen(past, by=self.token)
                 tx.mark_seen(seen, at=tx.now)
+                self._checkpointed_at = None
                 value = action and action(tx)
             if row is not None and owned:
+                if self._checkpointed_at is not None:
+                    row = evolve(row, began_at=self._checkpointed_at)
                 tx.append(root.id, records)
                 row = self._put(tx, row)
                 if durable:  # However late the desk is, no write goes out whose intent came after a cancel.
@@ -329,7 +337,7 @@ class Keeper:
         )
 
     def effects_in(self, tx: Transaction, scope: str) -> list[Effect]:
-        effects = tx.effects_in(scope, owner=self.token, since=self.began_at)
+        effects = tx.effects_in(scope, owner=self.token, since=self.knows_until)
         if self._desk is None:
             return effects
         return [

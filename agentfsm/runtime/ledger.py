@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentfsm.machine.effects import Call, Effect
 from agentfsm.machine.step import EffectStatus
+from agentfsm.runtime.arguments import are_different
 
 if TYPE_CHECKING:
     from agentfsm.runtime.execution import Execution
@@ -32,28 +33,32 @@ class Ledger:
         """By key, until the caller has got the result or never will."""
         self.results: dict[str, Any] = {}
         """The very objects, for a replay within this attempt."""
+        self.targets: dict[str, tuple[Any, ...]] = {}
+        """The objects that each write was made on, which its digest leaves out."""
         self._seen: dict[str, _Sighting] = {}
         self._told: dict[str, _Sighting] = {}
         self._received: dict[str, None] = {}
         self._final: list[str] = []
 
-    def view(self, write: Write, effects: list[Effect], now: float, attempt_began: float) -> Call:
+    def view(self, write: Write, effects: list[Effect], knows_until: float) -> Call:
         """The call as the decision needs to know it."""
-        seen, siblings = set(), set()
+        seen, siblings, elsewhere = set(), set(), set()
         answered = write.tool_call and write.tool_call.answered
         for effect in effects:
             key = effect.idempotency_key
             sighting, holder = self._seen.get(key), self.holders.get(key)
+            if effect.digest == write.digest and are_different(self.targets.get(key, ()), write.targets):
+                elsewhere.add(key)
             if sighting is not None:
                 siblings.add(key)
                 if sighting.after < write.number and not write.repeats(sighting.by):
                     seen.add(key)
             elif holder is not None:
-                if holder.same_turn(write) and not holder.reconciling:
+                if holder.same_turn(write) and not holder.reconciling and not holder.left:
                     siblings.add(key)
             elif answered and effect.status is EffectStatus.CONFIRMED and answered(effect):
                 seen.add(key)
-        return Call(digest=write.digest, now=now, attempt_began=attempt_began, seen=seen, siblings=siblings)
+        return Call(digest=write.digest, knows_until=knows_until, seen=seen, siblings=siblings, elsewhere=elsewhere)
 
     def let_go(self, write: Write) -> None:
         if write.key is not None and self.holders.get(write.key) is write:

@@ -73,7 +73,10 @@ class Budget:
     def cannot_count(self, usage: Usage) -> str | None:
         """Why this usage can't be set against the budget, and the mend."""
         if self.tokens is not None and usage.total_tokens is None:
-            return "tokens. Give the model `usage=`, or ask a Chat stream for stream_options={'include_usage': True}"
+            return (
+                "tokens. Give the model `usage=`. Read a stream to its end, and ask a Chat stream for "
+                "stream_options={'include_usage': True}"
+            )
         if self.cost is not None and usage.cost is None:
             return "cost. Give the budget `price=`, or give the model a `usage=` that returns the cost"
         return None

@@ -64,6 +64,8 @@ class Pump:
     entered = False
     inside: Any = None
     complete = False
+    dropped = False
+    """Its consumer has let go of it, without closing it."""
     _chunks = 0
 
     def __init__(self, step: Step, source: Any) -> None:
@@ -71,6 +73,11 @@ class Pump:
         self.source = source
         self._asked = Signal()
         self._first_chunk_left = step.spec.first_chunk - (step.execution.machine.clock() - step.started_at)
+
+    @property
+    def is_parked(self) -> bool:
+        """It does nothing until it is asked for a chunk. One that has been entered may yet be left in good order."""
+        return self.request is None and not self.entered
 
     def wake(self) -> None:
         self._asked.set()
@@ -140,7 +147,7 @@ class Pump:
             elif move is Move.OTHER and step.spec.kind is StepKind.MODEL:  # Such as `get_final_completion`.
                 self._count(reply_usage(value))
         with step.execution.gate:
-            if step.interrupted and not over:
+            if not over and (step.interrupted or (step.execution.ending and not self.entered)):
                 raise Refused
             if move is Move.NEXT and self.response[1] is None:
                 self._note(self.response[0])

@@ -12,6 +12,7 @@ from agentfsm.machine.effects import Applied, Effect, NotApplied
 from agentfsm.machine.run import may_start
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.machine.text import printable
+from agentfsm.runtime.arguments import payload
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.journal import warn
 from agentfsm.runtime.pump import is_stream
@@ -67,11 +68,16 @@ class Reconciliation:
                 return answer
             if isinstance(lookup.error, Exception) and answer is None:
                 warn(execution, "the lookup %s failed with %s.", printable(lookup.name), type(lookup.error).__name__)
+            elif answer is not None and not isinstance(answer, NotApplied):
+                message = "the lookup %s returned a %s. Return fsm.Applied(result) or fsm.NotApplied()."
+                warn(execution, message, printable(lookup.name), type(answer).__name__)
         for seconds in _RESEND_PAUSES if effect.digest == self._write.digest and not spec.streams else ():
             if self._store_time() + seconds - effect.sent_at >= spec.key_lifetime:
                 break
             await execution.pause(host, seconds, until_stop=True)
             if self._stopped or execution.machine.stop_reason is not None:
+                break
+            if payload(self._write.arguments) != self._write.payload:  # A call has changed it, or used it up.
                 break
             self.resent = True
             # If it says that it was not applied, that is no word on the first one.

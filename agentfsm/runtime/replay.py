@@ -21,8 +21,9 @@ def stored_form(result: Any) -> str | None:
 
 
 def _restored(text: str | None, spec: Spec) -> Any:
-    data = None if text is None else json.loads(text)
-    with suppress(Exception):  # A reviewer's result, or an old one, may not fit the declared type.
+    if text is None or (data := json.loads(text)) is None:
+        return None
+    with suppress(ValueError):  # A reviewer's result, or an old one, may not fit the declared type.
         return from_data(data, spec.result_type)
     return data
 

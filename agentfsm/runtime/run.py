@@ -189,7 +189,13 @@ class Run:
     def execute_sync(self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     def execute_sync(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, and blocks. An async agent gets an asyncio loop of its own."""
-        return drive(self._start(agent, args, kwargs, sync_host()).outcome())
+        try:
+            return drive(self._start(agent, args, kwargs, sync_host()).outcome())
+        except KeyboardInterrupt as interrupt:  # It may have come between the agent's start and the wait for it.
+            if self._execution.agent is not None and self._execution.machine.stop_reason is None:
+                self.cancel(interrupt, resumable=True)
+                drive(sync_host().outlast(self._execution.ended))
+            raise
 
     def _start(self, function: Callable[..., Any], args: Any, kwargs: Any, host: Host) -> Agent:
         if not callable(function):
@@ -270,6 +276,8 @@ class Run:
         execution, phases = self._execution, self._execution.phases
         if phases is None:
             raise TransitionRefused(f"Run {self.id} has no phases to move. Make it with Run(phases=...).")
+        if facts is not None and named_facts:
+            raise TypeError("Give fire its facts as one object or by name, not both.")
         with execution.gate:
             execution.notice_deadline()
             if execution.machine.state not in WORKING:

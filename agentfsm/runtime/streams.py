@@ -19,6 +19,8 @@ from agentfsm.runtime.work import current_work
 
 _Response = tuple[Any, BaseException | None]
 _MOVES = {"close": Move.CLOSE, "aclose": Move.CLOSE, **dict.fromkeys(("send", "asend", "throw", "athrow"), Move.NEXT)}
+_DRAINING = ("until_done", "get_final_message", "get_final_text", "get_final_completion", "get_final_response")
+"""The SDKs' methods that read a stream to its end, where no time limit would see its chunks. We read it for them."""
 
 
 class _Consumer:
@@ -30,6 +32,7 @@ class _Consumer:
 
     def __del__(self) -> None:
         if not self.step.closed:
+            self.pump.dropped = not self.step.left
             self.step.execution.gate.post(self.step.orphan)
 
     async def request(self, request: Request, host: Host) -> _Response:
@@ -100,12 +103,29 @@ class Stream:
         if not callable(value) or isinstance(value, type):
             return self._wrapped(value)
         move = _MOVES.get(name, Move.OTHER)
+        if name in _DRAINING and self._consumer.step.running:
+            return partial(self._drain_async if is_async(value) else self._drain, value)
         if name in ("aclose", "asend", "athrow") or is_async(value):
             return lambda *args, **kwargs: self._async(move, partial(value, *args, **kwargs))
         host = self._consumer.step.host
         if host is None or host.is_loop:  # A plain method of an async stream doesn't wait.
             return lambda *args, **kwargs: self._wrapped(value(*args, **kwargs))
         return lambda *args, **kwargs: self._sync(move, partial(value, *args, **kwargs))
+
+    def _drain(self, method: Callable[[], Any]) -> Any:
+        for _ in self:
+            pass
+        return self._sync(Move.OTHER, method)
+
+    async def _drain_async(self, method: Callable[[], Any]) -> Any:
+        async for _ in self:
+            pass
+        return await self._async(Move.OTHER, method)
+
+    def _check_kind(self, mistaken: tuple[str, str], meant: str, mend: str) -> None:
+        """The wrong kind of loop would wait for itself."""
+        if not any(hasattr(self._target, name) for name in mistaken) and hasattr(self._target, meant):
+            raise TypeError(f"Read the stream of {self._consumer.step.name} with `{mend}`.")
 
     def _wrapped(self, value: Any) -> Any:
         if value is self._target:
@@ -136,12 +156,14 @@ class Stream:
         return self._taken(move, await self._consumer.request(self._request(move, call, unwinding), host))
 
     def __iter__(self) -> Stream:
+        self._check_kind(("__iter__", "__next__"), "__aiter__", "async for")
         return self
 
     def __next__(self) -> Any:
         return self._sync(Move.NEXT, partial(_advance, self._target, self._iterator, iter, next))
 
     def __aiter__(self) -> Stream:
+        self._check_kind(("__aiter__", "__anext__"), "__iter__", "for")
         return self
 
     def __anext__(self) -> Any:

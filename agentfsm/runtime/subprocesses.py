@@ -77,6 +77,8 @@ class _Process(Work):
 
     parent: Work
     _group: int | None = None
+    _sent: signal.Signals
+    """The last signal, which it has missed if it was being spawned."""
 
     def __init__(self, caller: Work) -> None:
         super().__init__(caller.execution, caller, "process")
@@ -84,7 +86,7 @@ class _Process(Work):
 
     def __enter__(self) -> _Process:
         with self.execution.gate:
-            self.interrupted = self.parent.interrupted
+            self.interrupted, self._sent = self.parent.interrupted, signal.SIGKILL
             self.parent.nested = {**(self.parent.nested or {}), self: None}
         return self
 
@@ -103,7 +105,8 @@ class _Process(Work):
         else:  # The agent goes on at once, and must not find it still at work.
             self._signal(signal.SIGKILL)
 
-    def _signal(self, number: int) -> None:
+    def _signal(self, number: signal.Signals) -> None:
+        self._sent = number
         if (group := self._group) is not None:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
                 os.killpg(group, number)
@@ -121,14 +124,16 @@ class _Process(Work):
         from selectors import EVENT_READ, DefaultSelector
         from subprocess import CompletedProcess
 
-        self._group, out, err = child.pid, _Output(), _Output()
+        out, err = _Output(), _Output()
         with DefaultSelector() as pipes:
             try:
+                with self.execution.gate:
+                    self._group = child.pid
+                    if self.interrupted:
+                        self._signal(self._sent)
                 assert child.stdout is not None and child.stderr is not None
                 pipes.register(child.stdout, EVENT_READ, out)
                 pipes.register(child.stderr, EVENT_READ, err)
-                if self.interrupted:  # While it was being spawned.
-                    self._signal(signal.SIGKILL)
                 while pipes.get_map() and child.poll() is None:
                     _read(pipes)
                 child.wait()

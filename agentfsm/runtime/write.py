@@ -14,7 +14,7 @@ from attrs import evolve
 
 from agentfsm.machine.effects import Action, Applied, Effect, NotApplied
 from agentfsm.machine.step import EffectStatus, StepKind
-from agentfsm.runtime.arguments import canonical, digest
+from agentfsm.runtime.arguments import canonical, digest, payload
 from agentfsm.runtime.claim import Claim
 from agentfsm.runtime.errors import AlreadyApplied, NotApproved
 from agentfsm.runtime.gate import Signal
@@ -47,6 +47,8 @@ class Write(Step):
         bound = parameters.bind(args, kwargs)
         self.arguments = parameters.chosen(bound)
         self.digest = digest(spec.identity, self.arguments)
+        self.targets = parameters.targets(bound)
+        self.payload = payload(self.arguments) if spec.key_lifetime else None
         subject = None if spec.subject is None else canonical(parameters.ask(spec.subject, bound))
         self.approval = bool(parameters.ask(spec.approve, bound) if callable(spec.approve) else spec.approve)
         super().__init__(spec, parent, args, kwargs, host)
@@ -151,6 +153,8 @@ class Write(Step):
             self._keeper.ledger.holders[taken.idempotency_key] = self
             if not earlier:
                 self.key = taken.idempotency_key
+                if self.targets:
+                    self._keeper.ledger.targets[self.key] = self.targets
             if self.closed or not committed:
                 self._give_back()
             elif earlier:
@@ -289,6 +293,8 @@ class Write(Step):
 
     def halt(self) -> None:
         self.drain()
+        if self.pump is not None and self.pump.is_parked:  # Nobody may ask it now, so time would not help it.
+            self.cut_off(self.execution.grace / 2)
         if self.machine.started and self.held is None and self._awaited is not None:
             self._awaited.set()
 

@@ -91,7 +91,7 @@ def resume(tx: Transaction, run_id: str, token: str) -> StoredRun:
     machine = _machine(run)
     tx.append(run_id, [_fire(machine, "resume", run_id, tx.now)])
     run = evolve(run, state=machine.state, stop_reason=None, attempt=run.attempt + 1, owner=token, journalled=0)
-    run = evolve(run, lease_until=tx.now + LEASE, began_at=tx.now, updated_at=tx.now)
+    run = evolve(run, lease_until=tx.now + LEASE, updated_at=tx.now)
     tx.put_run(run)
     return run
 
@@ -243,6 +243,8 @@ def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by:
     effect = current(tx, effect)
     status = EffectStatus.CONFIRMED if applied else EffectStatus.NOT_APPLIED
     if effect.status is status:
+        if result not in (None, "null", effect.result):
+            raise CannotResolve(f"The effect {key} is already confirmed, and its result can't be changed.")
         return effect
     if effect.status is EffectStatus.IN_FLIGHT:
         raise CannotResolve(f"The effect {key} is in flight in run {effect.holder}. Wait for that, or cancel it.")

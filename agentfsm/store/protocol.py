@@ -53,7 +53,7 @@ class StoredRun:
     """How many records the owner has appended, so that a repeated commit appends none twice."""
     created_at: float = 0.0
     began_at: float = 0.0
-    """When the latest attempt began."""
+    """Its start, or its last checkpoint: the moment that a resumed agent goes back to."""
     updated_at: float = 0.0
 
 
@@ -118,7 +118,7 @@ class Transaction(Protocol):
         """Removes what has not changed since `before` and can't matter any more: up to `limit` effects, and runs.
 
         It keeps effects that are unresolved, effects that are unseen or not applied and have not lapsed, the runs of
-        both, and every run that has an owner.
+        both, and every run that has an owner. A run that stays keeps the writes that its resume would replay.
         """
 
 

@@ -36,8 +36,8 @@ def test_arguments_are_rebuilt_from_their_annotations():
     [
         ((), TypeError, "missing a required argument: 'order'"),
         (("42",), TypeError, "argument order of agent can't be read"),
-        ((Order("1"), 19.99), TypeError, "Argument 2 of agent is not of the type"),
-        ((Order("1", 19.99),), TypeError, "Argument 1 of agent is not of the type"),
+        ((Order("1"), "19"), TypeError, "Argument 2 of agent is not of the type"),
+        ((Order("1", "19"),), TypeError, "Argument 1 of agent is not of the type"),
         ((threading.Lock(),), TypeError, "lock has no JSON form"),
         ((Order("x" * 1_000_000),), ValueError, "the limit is 1,000,000"),
     ],

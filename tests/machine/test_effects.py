@@ -9,7 +9,7 @@ from agentfsm.machine.effects import Action, Call, Effect, NotApplied, decide
 from agentfsm.machine.step import EffectStatus
 
 DAY = 24 * 3600
-NOW, ATTEMPT_BEGAN = 10 * DAY, 10 * DAY - 60
+KNOWS_UNTIL = 10 * DAY
 
 Earlier = namedtuple("Earlier", "status identical seen sibling age seen_at")
 EVERY_EARLIER = [
@@ -18,7 +18,7 @@ EVERY_EARLIER = [
         ["in_flight", "uncertain", "confirmed", "not_applied", "compensated"],
         *[(False, True)] * 3,
         (DAY - 1, DAY),
-        (None, ATTEMPT_BEGAN, ATTEMPT_BEGAN + 1),
+        (None, KNOWS_UNTIL, KNOWS_UNTIL + 1),
     )
     # An attempt sees only what has an answer, though another may since have taken that write up again.
     if not (values[2] and values[0] == "in_flight")
@@ -35,12 +35,12 @@ def expected(earlier):
             return "wait"
         case "not_applied" if earlier.identical and not (lapsed or earlier.seen):
             return "send_same_key"
-        case "confirmed" if not (parallel or lapsed or earlier.seen or earlier.seen_at == ATTEMPT_BEGAN):
+        case "confirmed" if not (parallel or lapsed or earlier.seen or earlier.seen_at == KNOWS_UNTIL):
             return "replay" if earlier.identical else "already_applied"
     return "send"
 
 
-def decision(*scope):
+def decision(*scope, **call):
     """The action, and the place in `scope` of the write that is its reason. Later places were sent earlier."""
     effects = [
         Effect(
@@ -49,17 +49,17 @@ def decision(*scope):
             status=EffectStatus(earlier.status),
             digest="same" if earlier.identical else "other",
             sent_at=-place,
-            updated_at=NOW - earlier.age,
+            updated_at=KNOWS_UNTIL - earlier.age,
             seen_at=earlier.seen_at,
         )
         for place, earlier in enumerate(scope)
     ]
     call = Call(
         digest="same",
-        now=NOW,
-        attempt_began=ATTEMPT_BEGAN,
+        knows_until=KNOWS_UNTIL,
         seen={str(place) for place, earlier in enumerate(scope) if earlier.seen},
         siblings={str(place) for place, earlier in enumerate(scope) if earlier.sibling},
+        **call,
     )
     action, reason = decide(call, effects)
     return action, reason and int(reason.idempotency_key)
@@ -84,6 +84,11 @@ def test_of_two_earlier_writes_the_more_cautious_demand_wins_and_then_the_older(
         action = min(expected(newer), expected(older), key=caution.index)
         place = None if action == "send" else 1 if action == expected(older) else 0
         assert decision(newer, older) == (action, place), (newer, older)
+
+
+def test_a_write_on_another_object_counts_as_one_with_other_arguments():
+    for earlier in EVERY_EARLIER:
+        assert decision(earlier, elsewhere={"0"}) == decision(earlier._replace(identical=False)), earlier
 
 
 def test_an_effect_shows_no_result():

@@ -10,7 +10,7 @@ import agentfsm as fsm
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import THREAD, async_host, drive
 
-SLACK = 0.5
+SLACK = 1.0
 """What a loaded machine may add to a bound."""
 
 

@@ -167,3 +167,9 @@ async def test_the_caller_may_move_a_resumed_run_before_it_executes(tmp_path):
         assert resumed.fire("approve") == "refunding"
         assert await resumed.execute(echo, "allowed") == "allowed"
         assert resumed.phase == "refunding"
+
+
+def test_facts_are_not_given_in_two_ways():
+    phases = fsm.Definition(name="p", states=["a", "b"], initial="a", final="b", rows=[fsm.Row("go", "a", "b")])
+    with pytest.raises(TypeError, match="not both"):
+        fsm.Run(phases=phases).fire("go", object(), cents=1)

@@ -339,3 +339,75 @@ async def test_the_consumers_own_error_leaves_a_with_block_unchanged(kind):
         run = fsm.Run()
         await run.execute(each)
         assert (run.state, run.outcome.steps[0].status) == ("completed", "cancelled")
+
+
+async def final_completion(server, **limits):
+    async with (
+        openai.AsyncOpenAI(**options(server, "/v1")) as client,
+        fsm.model(client.chat.completions.stream, **limits)(**REQUEST) as stream,
+    ):
+        return (await stream.get_final_completion()).choices[0].message.content
+
+
+def final_text(server, **limits):
+    with (
+        anthropic.Anthropic(**options(server)) as client,
+        fsm.model(client.messages.stream, **limits)(**REQUEST, max_tokens=9) as stream,
+    ):
+        return stream.get_final_text()
+
+
+@pytest.mark.parametrize("agent", [final_completion, final_text])
+async def test_a_stream_that_its_own_method_drains_keeps_its_limits_and_its_text(agent):
+    whole, silent = fsm.Run(), fsm.Run(deadline=30)
+    with ScriptedModel(["one two", Reply("one two", stall="text")]) as server:
+        assert await whole.execute(agent, server) == whole.outcome.steps[0].text == "one two"
+        with pytest.raises(fsm.StepTimedOut, match="idle"):
+            await silent.execute(agent, server, idle=0.5)
+    assert silent.outcome.steps[0].text.strip() == "one"
+
+
+async def test_a_stream_that_is_dropped_before_its_usage_does_not_slip_past_a_budget():
+    ask = fsm.model(lambda: iter(["answer", {"usage": {"input_tokens": 9, "output_tokens": 9}}]))
+
+    def agent():
+        while True:
+            next(ask())
+
+    with pytest.raises(fsm.UncountedUsage, match="to its end"):
+        await fsm.Run(budget=fsm.Budget(tokens=40), max_turns=None, deadline=10).execute(agent)
+
+
+async def test_the_wrong_kind_of_loop_is_an_error_and_no_wait():
+    async def words():
+        yield "a"
+
+    async def opened():
+        return words()
+
+    async def agent():
+        with pytest.raises(TypeError, match="`async for`"):
+            list(await fsm.model(opened)())
+
+    await fsm.Run().execute(agent)
+
+
+@pytest.mark.parametrize("when", ["between chunks", "in a chunk"])
+async def test_a_write_stream_that_nobody_may_read_is_not_waited_for(when):
+    run = fsm.Run(grace=60)
+
+    @fsm.write
+    async def upload():
+        if when == "in a chunk":
+            run.cancel()
+        yield "part"
+        yield "rest"
+
+    async def agent():
+        async with aclosing(upload()) as parts:
+            async for _ in parts:
+                run.cancel()
+
+    watch = Stopwatch()
+    await stopped(run, agent, by=fsm.EffectUncertain)
+    assert watch.within(2)

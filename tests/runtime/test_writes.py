@@ -5,6 +5,7 @@ import dataclasses
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from functools import partial
 
 import anyio
@@ -15,8 +16,21 @@ import agentfsm as fsm
 from agentfsm.runtime.arguments import digest
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
 from agentfsm.runtime.work import STRAGGLERS, current_work
+from agentfsm.store.memory import MemoryStore
 from examples.loopback import Payments
-from tests.runtime.kit import Flag, Stopwatch, echo, eventually, running, statuses, stopped, think, together, until
+from tests.runtime.kit import (
+    SLACK,
+    Flag,
+    Stopwatch,
+    echo,
+    eventually,
+    running,
+    statuses,
+    stopped,
+    think,
+    together,
+    until,
+)
 
 
 class Bank:
@@ -324,7 +338,7 @@ async def test_a_write_that_outlasts_half_the_grace_is_cut_off(bank, payments, c
         watch = Stopwatch()
         run.cancel()
     assert watch.within(2)
-    assert not watch.within(0.95 - 0.5)
+    assert not watch.within(0.95 - SLACK)
     await payments.hung_up.reached()
     assert (run.state, run.outcome.stop_reason, run.outcome.stored) == (state, "cancel", True)
 
@@ -591,7 +605,7 @@ async def test_calls_are_told_apart_by_their_arguments_and_not_by_self_or_contex
         async def send(self, wrapper, item):
             landed.append(item)
 
-    calls = partial(Service(1).send, RunContext("a"), first), partial(Service(2).send, RunContext("b"), item=second)
+    calls = partial(Service(1).send, RunContext("a"), first), partial(Service(1).send, RunContext("b"), item=second)
     await fsm.Run().execute(together, *calls)
     assert len(landed) == (1 if identical else 2)
 
@@ -648,3 +662,12 @@ async def test_a_stored_result_does_not_stand_in_for_a_stream_or_an_awaitable(ch
 async def test_a_stream_that_its_lookup_confirms_gets_no_made_up_chunk():
     with pytest.raises(fsm.AlreadyApplied, match="receipt"):
         await fsm.Run().execute(upload_in_chunks, reconcile=lambda effect: fsm.Applied("receipt"))
+
+
+async def test_a_write_that_is_called_after_the_end_leaves_the_outcome_stored():
+    store, contexts = MemoryStore(), []
+    run = fsm.Run(store=store)
+    await run.execute(lambda: contexts.append(copy_context()))
+    with pytest.raises(fsm.Refused):
+        await anyio.to_thread.run_sync(contexts[0].run, fsm.write(print))
+    assert run.outcome.stored

@@ -26,7 +26,7 @@ class TypedAgent:
             raise TypeError(f"The annotations of {self._name} can't be read: {error}. Import it at run time.") from None
 
     def encode(self, args: Sequence[Any]) -> list[Any]:
-        """Refuses what a worker would not get back as it was, such as 19.99 for an `int`."""
+        """Refuses what a worker would not get back as it was, such as "19" for an `int`."""
         try:
             text = dumps(args)
         except TypeError as error:
@@ -73,5 +73,5 @@ def _as_data(value: Any) -> Any:
 
 
 def _same_shape(one: Any, other: Any) -> bool:
-    """cattrs makes a `str` of anything and a `list` of any text. Containers may differ, as sets do in their order."""
+    """cattrs makes an `int` of "19" and a `list` of a dict. Containers may differ, as sets do in their order."""
     return bool(one == other) or (isinstance(one, list | dict) and type(one) is type(other))
