@@ -54,6 +54,8 @@ def resolve(
     with opened(place) as store:
         with store.transaction(write=False) as tx:
             key = only([effect.idempotency_key for effect in tx.unresolved(prefix=checked("KEY", key))], key)
+            if tx.effect(key) is None:  # A short key finds only what is unresolved, so it may be settled already.
+                refuse(f"No unresolved write has a key that starts with {key!r}. See: {command(place, 'review')}")
         effect = reviewer.resolve(key, verdict, store, by=by and checked("--by", by))
     consequence = "It will not be sent again by accident." if applied else "It may now be sent again."
     say_json(effect_data(effect)) if as_json else say(f"{write_of(effect)} is {effect.status}. {consequence}")

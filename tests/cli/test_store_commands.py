@@ -79,9 +79,12 @@ def test_a_verdict_is_checked_and_cannot_be_reversed(cli):
     key = cli.payments.keys[0][:8]
     assert "either --applied or --not-applied" in cli.refusal(f"resolve {key}")
     assert "--result is not JSON" in cli.refusal(f"resolve {key} --applied --result re_1")
-    assert "no effect with the key 'zz'" in cli.refusal("resolve zz --applied")
+    assert "NaN is no JSON value" in cli.refusal(f"resolve {key} --applied --result [NaN]")
+    assert "No unresolved write has a key that starts with 'zz'" in cli.refusal("resolve zz --applied")
     assert cli(f"resolve {key} --applied --by ops --json").data["status"] == "confirmed"
     assert "it is confirmed" in cli.refusal(f"resolve {cli.payments.keys[0]} --not-applied")
+    assert "result can't be changed" in cli.refusal(f"resolve {cli.payments.keys[0]} --applied --result 7")
+    cli(f"resolve {cli.payments.keys[0]} --applied")
     assert cli("show job --json").data["records"][-1]["by"] == "ops"
 
 

@@ -121,6 +121,6 @@ def test_forgetting_changes_no_decision(seed, monkeypatch):
             for store in stores:
                 put(store, write)
         for token, (chat, began) in attempts.items():
-            call = Call(digest="", now=clock[0], attempt_began=began)
+            call = Call(digest="", knows_until=began)
             ours, full = (decide(call, get(store, "effects_in", chat, owner=token, since=began)) for store in stores)
             assert ours == full
