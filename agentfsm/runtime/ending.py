@@ -161,6 +161,9 @@ class Ending:
     def _settle(self) -> None:
         execution = self._execution
         self._cleaned = True
+        for step in execution.steps:
+            if not step.closed:  # It waits to be admitted, and its caller has yet to wake.
+                step.skip()
         execution.fire("settle")
         if execution.keeper is None:
             return self._end()

@@ -671,3 +671,26 @@ async def test_a_write_that_is_called_after_the_end_leaves_the_outcome_stored():
     with pytest.raises(fsm.Refused):
         await anyio.to_thread.run_sync(contexts[0].run, fsm.write(print))
     assert run.outcome.stored
+
+
+async def test_a_step_that_waits_for_a_verdict_is_skipped_in_the_outcome_before_its_caller_wakes():
+    run, looking, verdict, ended = fsm.Run(), Flag(), Flag(), []
+
+    async def lookup(effect):
+        looking.set()
+        await verdict.wait()
+
+    @fsm.write(reconcile=lookup)
+    async def refund():
+        raise ConnectionError
+
+    async def never_woken():
+        await looking.wait()
+        call = echo()
+        call.send(None)  # It waits, in a task that gets no further turn.
+        ended.append(call)
+        verdict.set()
+
+    outcome = await stopped(run, together, refund, never_woken)
+    ended[0].close()
+    assert statuses(outcome) == [("refund", "effect_uncertain"), ("echo", "skipped")]
