@@ -673,7 +673,8 @@ async def test_a_write_that_is_called_after_the_end_leaves_the_outcome_stored():
     assert run.outcome.stored
 
 
-async def test_a_step_that_waits_for_a_verdict_is_skipped_in_the_outcome_before_its_caller_wakes():
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # Trio lets no coroutine be driven by hand.
+async def test_a_step_that_waits_for_a_verdict_is_skipped_in_the_outcome_before_its_caller_wakes(anyio_backend):
     run, looking, verdict, ended = fsm.Run(), Flag(), Flag(), []
 
     async def lookup(effect):
