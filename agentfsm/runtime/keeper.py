@@ -207,7 +207,7 @@ class Keeper:
                 )
             cancel, now = tx.cancels([root.id]).get(root.id), tx.now
         with root.gate:
-            self._row, self.knows_until, self._epoch = row, row.began_at, now - asked_at
+            self._row, self.knows_until, self._epoch = row, row.knows_until, now - asked_at
             if self.resuming:
                 self.restored = restored
                 self._restore(row, uncertain)
@@ -279,7 +279,7 @@ class Keeper:
                 value = action and action(tx)
             if row is not None and owned:
                 if self._checkpointed_at is not None:
-                    row = evolve(row, began_at=self._checkpointed_at)
+                    row = evolve(row, knows_until=self._checkpointed_at)
                 tx.append(root.id, records)
                 row = self._put(tx, row)
                 if durable:  # However late the desk is, no write goes out whose intent came after a cancel.

@@ -302,7 +302,7 @@ class _Transaction:
         live: dict[_Audience, dict[str, float]] = {}
         for run in store._runs.values():
             if run.owner is not None:
-                live.setdefault(_audience(run.conversation, run.id), {})[run.owner] = run.began_at
+                live.setdefault(_audience(run.conversation, run.id), {})[run.owner] = run.knows_until
         pinned = {
             effect.run_id
             for effect in ledger.by_key.values()
@@ -332,7 +332,7 @@ class _Transaction:
         if run is None or run.state == "completed" or run.final or effect.status is not EffectStatus.CONFIRMED:
             return False
         stays = run.owner is not None or run.updated_at >= before or run.id in pinned
-        return stays and (effect.seen_at is None or effect.seen_at > run.began_at)
+        return stays and (effect.seen_at is None or effect.seen_at > run.knows_until)
 
     def _matters(self, effect: Effect, attempts: Mapping[str, float]) -> bool:
         if effect.status in UNRESOLVED:

@@ -61,7 +61,7 @@ def create(tx: Transaction, run: StoredRun) -> StoredRun:
     stored = tx.run(run.id)
     if stored is not None and stored.owner != run.owner:
         raise RunExists(f"The store already has a run {run.id!r}. Give this one another id, or use Run.resume.")
-    run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, began_at=tx.now, updated_at=tx.now)
+    run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, knows_until=tx.now, updated_at=tx.now)
     tx.put_run(run)
     return run
 

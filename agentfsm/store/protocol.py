@@ -52,7 +52,7 @@ class StoredRun:
     journalled: int = 0
     """How many records the owner has appended, so that a repeated commit appends none twice."""
     created_at: float = 0.0
-    began_at: float = 0.0
+    knows_until: float = 0.0
     """Its start, or its last checkpoint: the moment that a resumed agent goes back to."""
     updated_at: float = 0.0
 

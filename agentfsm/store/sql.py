@@ -33,7 +33,7 @@ CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
     final BOOLEAN NOT NULL, spending TEXT NOT NULL, attempt BIGINT NOT NULL, owner {{name}},
     lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
-    created_at FLOAT NOT NULL, began_at FLOAT NOT NULL, updated_at FLOAT NOT NULL
+    created_at FLOAT NOT NULL, knows_until FLOAT NOT NULL, updated_at FLOAT NOT NULL
 );
 CREATE INDEX agentfsm_runs_by_age ON agentfsm_runs (created_at);
 CREATE TABLE agentfsm_checkpoints (run_id {{name}} PRIMARY KEY, value TEXT NOT NULL);
@@ -131,18 +131,18 @@ _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
 # `pinned` are the runs that stay for an effect's sake. One that stays keeps the writes that a resume would replay.
 # Each DELETE tests the age again, for a row that another transaction has changed since it was chosen.
 _PRUNE_EFFECTS = f"""
-WITH live AS MATERIALIZED (SELECT id, conversation, owner, began_at FROM agentfsm_runs WHERE owner IS NOT NULL),
+WITH live AS MATERIALIZED (SELECT id, conversation, owner, knows_until FROM agentfsm_runs WHERE owner IS NOT NULL),
 pinned AS MATERIALIZED (SELECT run_id FROM agentfsm_effects WHERE {_UNRESOLVED} OR updated_at >= ? OR (
     updated_at > ? AND (status = 'not_applied' OR (status = 'confirmed' AND seen_at IS NULL))))
 DELETE FROM agentfsm_effects WHERE updated_at < ? AND NOT {_UNRESOLVED} AND idempotency_key IN (
     SELECT idempotency_key FROM agentfsm_effects AS e WHERE updated_at < ? AND NOT {_UNRESOLVED} AND (
         status = 'compensated' OR updated_at <= ? OR (
             status <> 'not_applied' AND seen_at IS NOT NULL AND NOT EXISTS (
-                SELECT 1 FROM live WHERE began_at <= e.seen_at AND owner <> e.seen_by
+                SELECT 1 FROM live WHERE knows_until <= e.seen_at AND owner <> e.seen_by
                 AND (live.conversation = e.conversation OR live.id = e.run_id))))
     AND NOT (status = 'confirmed' AND EXISTS (
         SELECT 1 FROM agentfsm_runs AS r WHERE r.id = e.run_id AND state <> 'completed' AND NOT final
-        AND (e.seen_at IS NULL OR e.seen_at > r.began_at)
+        AND (e.seen_at IS NULL OR e.seen_at > r.knows_until)
         AND (owner IS NOT NULL OR r.updated_at >= ? OR r.id IN (SELECT run_id FROM pinned))))
     LIMIT ?) RETURNING 1"""
 _PRUNE_RUNS = """

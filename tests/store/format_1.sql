@@ -5,7 +5,7 @@ CREATE TABLE agentfsm_runs (
     id TEXT PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
     final BOOLEAN NOT NULL, spending TEXT NOT NULL, attempt BIGINT NOT NULL, owner TEXT,
     lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
-    created_at FLOAT NOT NULL, began_at FLOAT NOT NULL, updated_at FLOAT NOT NULL
+    created_at FLOAT NOT NULL, knows_until FLOAT NOT NULL, updated_at FLOAT NOT NULL
 );
 CREATE INDEX agentfsm_runs_by_age ON agentfsm_runs (created_at);
 CREATE TABLE agentfsm_checkpoints (run_id TEXT PRIMARY KEY, value TEXT NOT NULL);

@@ -23,7 +23,7 @@ RUN = StoredRun(
     lease_until=1800000005.123456,
     journalled=3,
     created_at=1800000000.1,
-    began_at=1800000001.2,
+    knows_until=1800000001.2,
     updated_at=1800000002.3,
 )
 EFFECT = Effect(

@@ -217,7 +217,7 @@ def test_prune_keeps_each_effect_that_can_still_matter_and_its_run(store):
     ]
     for write in kept + dropped:
         put(store, evolve(write, run_id=write.idempotency_key), StoredRun(id=write.idempotency_key))
-    put(store, StoredRun(id="live", conversation="chat", owner="token", began_at=now - 200))
+    put(store, StoredRun(id="live", conversation="chat", owner="token", knows_until=now - 200))
     put(
         store, StoredRun(id="new", updated_at=now), StoredRun(id="holder"), effect("held", "in_flight", holder="holder")
     )
@@ -234,7 +234,7 @@ def test_prune_leaves_a_run_that_stays_the_old_writes_that_its_resume_would_repe
     fields = {"recent": {"updated_at": now}, "owned": {"owner": "token"}}.get(reason, {})
     ends = {"resumable": {"state": "cancelled"}, "final": {"final": True}, "done": {"state": "completed"}}
     for run_id, end in ends.items():
-        put(store, StoredRun(id=run_id, began_at=5, **fields, **end))
+        put(store, StoredRun(id=run_id, knows_until=5, **fields, **end))
         for name, seen_at in {"unseen": None, "seen by another run": 6, "checkpointed": 5}.items():
             put(store, effect(f"{run_id}, {name}", run_id=run_id, updated_at=1, seen_at=seen_at))
         if not fields:
