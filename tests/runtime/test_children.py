@@ -120,10 +120,9 @@ async def test_only_what_would_not_stop_is_named(how):
         await started.wait()
         watch = Stopwatch()
         run.cancel()
-    names = run.outcome.still_running
-    release.set()
-    assert watch.within(2)
-    assert names == ("deaf",)
+    in_time, names = watch.within(2), run.outcome.still_running
+    release.set()  # Slow on trio, where the task has waited anew for each cancel that it swallowed.
+    assert (in_time, names) == (True, ("deaf",))
 
 
 async def test_a_graceful_stop_lets_a_childs_step_finish_and_return(how):

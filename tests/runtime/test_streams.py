@@ -154,9 +154,9 @@ async def test_no_chunk_is_delivered_after_a_hard_stop():
     watch = Stopwatch()
     try:
         outcome = await stopped(run, agent, by=fsm.RunCancelled)
+        assert watch.within(0.3)
     finally:
         release.set()
-    assert watch.within(0.3)
     assert (len(got), outcome.steps[0].text, outcome.still_running) == (3, "xxx", ("unstoppable",))
 
 
