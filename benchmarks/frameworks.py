@@ -1,7 +1,8 @@
 """Each framework alone, with its best settings, and guarded: the same faults, and the CPU time of a turn.
 
-A file in `subjects/` gives TITLE, PACKAGES, BEST (the settings), `Alone`, `Guarded` and `scripted(turns, guarded)`.
-The two classes have the shape of the adapters in tests/integrations, and `Alone` adds `cancel(task)`.
+A file in `subjects/` gives TITLE, PACKAGES, BEST (the settings), `Alone`, `Guarded` and `scripted(turns, guarded)`,
+and may give `with_empty_hooks(turns)`. The two classes have the shape of the adapters in tests/integrations, and
+`Alone` adds `cancel(task)`.
 """
 
 import asyncio
@@ -179,7 +180,7 @@ def print_overhead():
     for subject in subjects():
         baselines = {_title(subject): subject.scripted(TURNS, False)}
         if hasattr(subject, "with_empty_hooks"):
-            baselines["the same, with a middleware that does nothing"] = subject.with_empty_hooks(TURNS)
+            baselines["the same, with hooks that do nothing"] = subject.with_empty_hooks(TURNS)
         for title, baseline in baselines.items():
             alone, guarded = asyncio.run(overhead(baseline, subject.scripted(TURNS, True)))
             rows.append((title, f"{alone * 1e6:.0f}", f"{guarded * 1e6:.0f}", f"{guarded / alone - 1:+.0%}"))

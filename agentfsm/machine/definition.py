@@ -8,7 +8,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
-from attrs import field, frozen, validators
+from attrs import field, frozen
 
 from agentfsm.machine.validation import InvalidDefinition, validate
 
@@ -117,7 +117,7 @@ class Row:
 class Definition:
     """States, rows and named guards. For one state and trigger, the first row whose guards pass is taken."""
 
-    name: str = field(default="phases", validator=validators.instance_of(str))
+    name: str = "phases"
     states: tuple[str, ...] = field(converter=_names)
     initial: str = field(converter=name_of)
     final: tuple[str, ...] = field(default=(), converter=_names)

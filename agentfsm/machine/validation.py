@@ -29,6 +29,8 @@ def _numbered(definition: Definition) -> Iterator[tuple[str, Row]]:
 
 
 def _names(definition: Definition) -> Iterator[str]:
+    if not isinstance(definition.name, str):
+        yield "its name must be a string."
     for number, row in enumerate(definition.rows, 1):
         if not hasattr(row, "trigger"):
             yield f"{row!r} is not a Row. Write Row(trigger, source, dest)."
@@ -82,11 +84,11 @@ def _guard_functions(definition: Definition) -> Iterator[str]:
     for name, guard in definition.guards.items():
         if any(test(function) for test in defers for function in (guard, type(guard).__call__)):
             yield f"guard {name!r} would always pass, since it is async or yields. Make it a plain function."
-        if not _takes_one_argument(guard):
+        if not takes_one_argument(guard):
             yield f"guard {name!r} must take one argument: the facts that the trigger is fired with."
 
 
-def _takes_one_argument(function: Any) -> bool:
+def takes_one_argument(function: Any) -> bool:
     try:
         inspect.signature(function, follow_wrapped=False).bind(None)
     except TypeError:

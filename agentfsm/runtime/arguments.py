@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import json
 import re
@@ -123,7 +122,7 @@ def canonical(value: Any, depth: int = _OPAQUE_DEPTH) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((canonical(each, depth) for each in value), key=_encode)
     if isinstance(value, bytes | bytearray | memoryview):
-        return hashlib.sha256(value).hexdigest()
+        return _sha256(value)
     if depth < 0:
         return type(value).__qualname__
     try:
@@ -178,4 +177,10 @@ _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 def digest(*values: Any) -> str:
-    return hashlib.sha256(_encode(canonical(values)).encode()).hexdigest()[:32]
+    return _sha256(_encode(canonical(values)).encode())[:32]
+
+
+def _sha256(data: bytes | bytearray | memoryview) -> str:
+    import hashlib  # It loads OpenSSL, which a run with no write never needs.
+
+    return hashlib.sha256(data).hexdigest()

@@ -7,7 +7,7 @@ from datetime import timedelta
 from math import inf
 from typing import Any, Literal
 
-from attrs import field, frozen, validators
+from attrs import frozen
 
 from agentfsm.machine.records import Usage
 
@@ -45,11 +45,9 @@ class Budget:
     tool_calls: int | None = None
     tokens: int | None = None
     cost: float | None = None
-    price: Callable[[Usage], float] | None = field(
-        default=None, validator=validators.optional(validators.is_callable())
-    )
+    price: Callable[[Usage], float] | None = None
     """The cost of a model call whose usage has tokens but no cost."""
-    on_limit: Literal["raise", "stop"] = field(default="raise", validator=validators.in_(("raise", "stop")))
+    on_limit: Literal["raise", "stop"] = "raise"
     """`stop` makes `execute` return the last model output instead of raising `BudgetExceeded`."""
 
     def __attrs_post_init__(self) -> None:
@@ -57,6 +55,10 @@ class Budget:
         count("tool_calls", self.tool_calls)
         count("tokens", self.tokens)
         amount("cost", self.cost)
+        if self.price is not None and not callable(self.price):
+            raise TypeError(f"price must be a function from a call's Usage to its cost, not {self.price!r}.")
+        if self.on_limit not in ("raise", "stop"):
+            raise ValueError(f'on_limit must be "raise" or "stop", not {self.on_limit!r}.')
 
     def reached(self, meter: Meter, now: float, *, tool: bool) -> str | None:
         """The limit that leaves no room for one more step."""

@@ -13,6 +13,7 @@ from attrs import define
 
 from agentfsm.machine.effects import LAPSE, Effect
 from agentfsm.machine.step import StepKind
+from agentfsm.machine.validation import takes_one_argument
 from agentfsm.runtime.arguments import Parameters
 from agentfsm.runtime.limits import count, seconds
 
@@ -104,18 +105,10 @@ def _checked(option: str, value: Any) -> Any:
         raise TypeError(f"{option} must be a function, not {value!r}.")
     if option not in ("reconcile", "compensate") and is_async(value):
         raise TypeError(f"{option} must be a plain function, not an async one.")
-    if option in ("reconcile", "compensate") and not _takes_one_argument(value):
+    # Otherwise this mistake would show only on the day that a reply is lost.
+    if option in ("reconcile", "compensate") and not takes_one_argument(value):
         raise TypeError(f"{option} must take one argument, the fsm.Effect, and {function_name(value)} does not.")
     return value
-
-
-def _takes_one_argument(function: Callable[..., Any]) -> bool:
-    """Otherwise the mistake would show only on the day that a reply is lost."""
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
-    except (TypeError, ValueError) as error:
-        return isinstance(error, ValueError)  # It has no signature.
-    return True
 
 
 def text(name: str, value: Any) -> str:

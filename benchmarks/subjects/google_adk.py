@@ -5,6 +5,7 @@ from google.adk.agents import LlmAgent
 from google.adk.agents.run_config import ToolThreadPoolConfig
 from google.adk.apps import App
 from google.adk.models import BaseLlm, LlmResponse
+from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.genai import types
@@ -43,11 +44,19 @@ class Scripted(BaseLlm):
 
 
 def scripted(turns, guarded):
+    return _scripted(turns, [Guard(reads={"tool"})] if guarded else [])
+
+
+def with_empty_hooks(turns):
+    return _scripted(turns, [BasePlugin("empty")])
+
+
+def _scripted(turns, plugins):
     async def tool(number: int) -> int:
         return number
 
     agent = LlmAgent(name="agent", model=Scripted(model="scripted", turns=turns), tools=[tool])
-    app = App(name="app", root_agent=agent, plugins=[Guard(reads={"tool"})] if guarded else [])
+    app = App(name="app", root_agent=agent, plugins=plugins)
     runner = Runner(app=app, session_service=InMemorySessionService(), auto_create_session=True)
     message = types.Content(role="user", parts=[types.Part(text="go")])
 

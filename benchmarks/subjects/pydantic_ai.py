@@ -1,6 +1,9 @@
 from pydantic_ai import Agent, CancellationToken, Tool
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.toolsets import WrapperToolset
 
 from agentfsm.integrations.pydantic_ai import Guard
 from tests.integrations.adapters.pydantic_ai import Agent as Guarded
@@ -25,6 +28,22 @@ class Alone(Guarded):
 
 
 def scripted(turns, guarded):
+    return _scripted(turns, [Guard(reads={"tool"})] if guarded else [])
+
+
+class Empty(AbstractCapability):
+    def get_wrapper_model(self, model):
+        return WrapperModel(model)
+
+    def get_wrapper_toolset(self, toolset):
+        return WrapperToolset(toolset)
+
+
+def with_empty_hooks(turns):
+    return _scripted(turns, [Empty()])
+
+
+def _scripted(turns, capabilities):
     async def tool(number: int) -> int:
         return number
 
@@ -32,7 +51,6 @@ def scripted(turns, guarded):
         turn = len(messages) // 2 + 1
         return ModelResponse([ToolCallPart("tool", {"number": turn}) if turn < turns else TextPart("done")])
 
-    capabilities = [Guard(reads={"tool"})] if guarded else []
     agent = Agent(FunctionModel(reply), name="agent", tools=[tool], capabilities=capabilities)
 
     async def run():

@@ -194,3 +194,9 @@ async def test_usage_is_read_through_the_option_and_is_unknown_if_a_part_is():
     await run.execute(agent, counted, counted)
     await partly.execute(agent, counted, think)
     assert (run.outcome.usage, partly.outcome.usage) == (fsm.Usage(8, 2, 1.0), fsm.Usage(None, None, None))
+
+
+@pytest.mark.parametrize("option", [{"price": 0.01}, {"on_limit": "return"}], ids=str)
+def test_a_budget_names_a_bad_option(option):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(option))} must be"):
+        fsm.Budget(**option)

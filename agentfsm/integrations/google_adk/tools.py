@@ -37,8 +37,7 @@ async def run_tool(call: Call, method: Method, tool: BaseTool, args: Any, contex
     function, read_only = getattr(tool, "func", None), _changes_nothing_itself(tool)
     if isinstance(tool, FunctionTool) and _is_adks(method) and not _is_generator(function):
         stepped = copy(tool)
-        taken = {name: value for name, value in args.items() if _takes(tool.func, name)}
-        stepped.func = awaitable(call, taken, function=function, read_only=read_only)
+        stepped.func = awaitable(call, _taken(tool.func, args), function=function, read_only=read_only)
         return await run(stepped)
     if is_mcp(tool):
         return await run(mcp_tool(tool, call, is_write))
@@ -47,13 +46,14 @@ async def run_tool(call: Call, method: Method, tool: BaseTool, args: Any, contex
     return await call.run(partial(run, tool), args, function=function, read_only=read_only)
 
 
-def _takes(function: Any, name: str) -> bool:
+def _taken(function: Any, args: dict[str, Any]) -> dict[str, Any]:
     """ADK drops an argument that the function doesn't take, so it must not tell one write from another."""
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:
-        return True
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return args
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in args.items() if takes_any or name in parameters}
 
 
 def _changes_nothing_itself(tool: BaseTool) -> bool:
