@@ -11,7 +11,7 @@ import typer
 
 from agentfsm.cli.errors import refuse
 from agentfsm.runtime.spec import text
-from agentfsm.store import open_store
+from agentfsm.store import is_address, open_store
 from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
 from agentfsm.store.protocol import Store, StoreError, Transaction
 
@@ -26,10 +26,6 @@ Place = Annotated[
 RunId = Annotated[str, typer.Argument(metavar="ID", help="A run's id, or the start of it.")]
 
 
-def _is_url(place: str) -> bool:
-    return "://" in place
-
-
 @contextmanager
 def reported() -> Iterator[None]:
     try:
@@ -42,7 +38,7 @@ def store_at(place: str, *, create: bool = False) -> Store:
     """Without `create`, a mistyped path or the wrong folder must not pass for a store in which all is well."""
     if not place.strip():
         refuse("--store is empty. Give a SQLite file's path or a postgresql:// URL.")
-    if not (create or _is_url(place) or os.path.exists(os.path.expanduser(place))):
+    if not (create or is_address(place) or os.path.exists(os.path.expanduser(place))):
         refuse(f"There is no store at {place}. Name the one that the runs use, with --store or {_VARIABLE}.")
     with reported():
         return open_store(place)
@@ -57,7 +53,7 @@ def opened(place: str) -> Iterator[Store]:
 def command(place: str, *words: str) -> str:
     """A line to paste, which uses the same store. A URL may hold a password, so it is left for the user to fill in."""
     if place != (os.environ.get(_VARIABLE) or DEFAULT_STORE):
-        words = (*words, "--store", "URL" if _is_url(place) else place)
+        words = (*words, "--store", "URL" if is_address(place) else place)
     return shlex.join(("agentfsm", *words))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from datetime import time, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
@@ -20,23 +20,28 @@ SIZE_LIMIT = 16 * 2**20
 _SCALARS = (str, int, float, bool)
 
 
-def _is_pydantic(cls: Any) -> bool:
+def is_pydantic(cls: Any) -> bool:
     return hasattr(cls, "model_validate") and hasattr(cls, "model_dump")
 
 
 def _has_pydantic(declared: Any) -> bool:
     members = get_args(declared) if get_origin(declared) in (Union, UnionType) else (declared,)
-    return any(map(_is_pydantic, members))
+    return any(map(is_pydantic, members))
 
 
 def _dumped(model: Any) -> Any:
     return model.model_dump(mode="json", by_alias=False, round_trip=True)
 
 
-def _validated(data: Any, declared: Any) -> Any:
+@lru_cache(maxsize=256)
+def _adapter(declared: Any) -> Any:
     from pydantic import TypeAdapter
 
-    return TypeAdapter(declared).validate_json(json.dumps(data), by_alias=True, by_name=True)
+    return TypeAdapter(declared)
+
+
+def _validated(data: Any, declared: Any) -> Any:
+    return _adapter(declared).validate_json(json.dumps(data), by_alias=True, by_name=True)
 
 
 def _scalar(data: Any, cls: type) -> Any:
@@ -57,7 +62,7 @@ def json_converter() -> Converter:
     converter = make_converter()
     for scalar in _SCALARS:
         converter.register_structure_hook(scalar, _scalar)
-    converter.register_unstructure_hook_func(_is_pydantic, _dumped)
+    converter.register_unstructure_hook_func(is_pydantic, _dumped)
     converter.register_structure_hook_func(_has_pydantic, _validated)
     for text_type in (Decimal, UUID):
         converter.register_unstructure_hook(text_type, str)

@@ -83,6 +83,8 @@ class Call:
     """A call that asks to write."""
 
     digest: str
+    run_id: str | None = None
+    """Its root run, whose own writes never lapse for it."""
     knows_until: float
     """Its run's start, or the checkpoint that it has resumed from. Its agent has not moved on from anything later."""
     seen: Container[str] = ()
@@ -91,6 +93,8 @@ class Call:
     """Keys of the writes of the same turn that are in flight, or whose results reach their callers."""
     elsewhere: Container[str] = ()
     """Keys of the writes that were made on another object, as by the same method of another instance."""
+    perhaps_elsewhere: Container[str] = ()
+    """The same, where that can't be told from a new client for the same service. It is neither sent nor replayed."""
 
 
 def action_for(call: Call, effect: Effect) -> Action:
@@ -103,13 +107,14 @@ def action_for(call: Call, effect: Effect) -> Action:
         return Action.SEND
     if effect.status is EffectStatus.IN_FLIGHT:
         return Action.WAIT
-    if effect.status is EffectStatus.COMPENSATED or call.knows_until - effect.updated_at >= LAPSE:
+    lapsed = call.knows_until - effect.updated_at >= LAPSE and effect.run_id != call.run_id
+    if effect.status is EffectStatus.COMPENSATED or lapsed:
         return Action.SEND
     if effect.status is EffectStatus.NOT_APPLIED:
         return Action.SEND_SAME_KEY if identical else Action.SEND
     if effect.seen_at is not None and effect.seen_at <= call.knows_until:
         return Action.SEND
-    return Action.REPLAY if identical else Action.ALREADY_APPLIED
+    return Action.REPLAY if identical and key not in call.perhaps_elsewhere else Action.ALREADY_APPLIED
 
 
 _PRECEDENCE = {action: rank for rank, action in enumerate(Action)}

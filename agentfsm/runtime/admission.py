@@ -34,6 +34,9 @@ def admit(step: Step) -> Signal | None:
         execution.notice_deadline()
         step.skip(None if machine.stop_reason else objection)
         return None
+    for each in execution.budgeted:
+        if each.uncounted is not None:
+            each.fail(each.uncounted)
     trigger = "start_model" if model else "start_tool"
     if (execution.budgeted and _limit_reached(execution, model)) or not execution.fire(trigger):
         if (change := _obstacle(caller, step.caller_host, model)) is None:

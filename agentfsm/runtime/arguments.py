@@ -7,11 +7,11 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
-from types import CellType
+from functools import lru_cache
 from typing import Any
 
-from agentfsm.machine.codec import to_data
+from agentfsm.machine.codec import is_pydantic, to_data
+from agentfsm.runtime.targets import Targets, captured
 
 _PLAIN = (str, int, float, bool, type(None), list, tuple, dict)
 _CONTEXT_NAMES = frozenset(("ctx", "context", "tool_context", "run_context", "runtime", "run_manager"))
@@ -32,7 +32,7 @@ class Parameters:
         self._injected = {p.name for p in parameters if _CONTEXT_TYPE.search(str(p.annotation))}
         self._receiver = [p.name for p in parameters[:1] if p.name in ("self", "cls")]
         self._injected.update(self._receiver)
-        self._captured = _captured(function)
+        self._captured = captured(function)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         try:
@@ -53,9 +53,9 @@ class Parameters:
         named = self._by_name(bound).items()
         return {name: value for name, value in named if name not in self._injected and not _is_context(name, value)}
 
-    def targets(self, bound: inspect.BoundArguments) -> tuple[Any, ...]:
-        """What a call acts on besides its arguments. These can't be recognised in another process."""
-        return (*(bound.arguments[name] for name in self._receiver), *self._captured)
+    def targets(self, bound: inspect.BoundArguments) -> Targets | None:
+        objects = (*(bound.arguments[name] for name in self._receiver), *self._captured)
+        return Targets(objects) if objects else None
 
     def ask(self, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
         """Calls a `subject=` or `approve=` with the arguments that it names, or else as the write was called."""
@@ -63,27 +63,6 @@ class Parameters:
         if wanted is not None and all(name in named for name in wanted):
             return function(**{name: named[name] for name in wanted})
         return function(*bound.args, **bound.kwargs)
-
-
-def _captured(function: Any) -> tuple[Any, ...]:
-    """A partial's arguments, a method's object and a closure's cells."""
-    if isinstance(function, partial):
-        return (*function.args, *_captured(function.func))
-    if inspect.ismethod(function):
-        return (function.__self__,)
-    if not inspect.isroutine(function):
-        return (function,)
-    return getattr(inspect.unwrap(function), "__closure__", None) or ()
-
-
-def are_different(earlier: tuple[Any, ...], later: tuple[Any, ...]) -> bool:
-    """Whether two calls' targets are plainly not the same. A new client for each call is no difference."""
-    with suppress(Exception):
-        for pair in zip(earlier, later, strict=True):
-            one, other = (each.cell_contents if isinstance(each, CellType) else each for each in pair)
-            if one is not other and canonical(one, 1) != canonical(other, 1):
-                return True
-    return False
 
 
 @lru_cache(maxsize=1024)
@@ -125,6 +104,10 @@ def canonical(value: Any, depth: int = _OPAQUE_DEPTH) -> Any:
         return _sha256(value)
     if depth < 0:
         return type(value).__qualname__
+    if is_pydantic(type(value)):  # Its dump would leave fields out, and mask secrets.
+        return canonical(dict(value), depth)
+    if hasattr(type(value), "get_secret_value"):
+        return digest(value.get_secret_value())
     try:
         data = to_data(value)
     except Exception:  # A model or dataclass with an opaque field.
@@ -150,11 +133,11 @@ def loosely(subject: Any) -> Any:
 
 
 def payload(value: Any) -> Any:
-    """Equal to a later one if the data can be sent again as it was. A client's own state is no part of it."""
+    """A copy of the data in it, for `is_intact`. A client's own state is no part of that."""
     if isinstance(value, Iterator | AsyncIterator):
         return object()
     if isinstance(value, Mapping):
-        return [(key, payload(each)) for key, each in value.items()]
+        return {key: payload(each) for key, each in value.items()}
     if isinstance(value, list | tuple | set):
         return [payload(each) for each in value]
     if isinstance(value, str | int | float | bytes | bytearray):
@@ -163,6 +146,13 @@ def payload(value: Any) -> Any:
         if (data := to_data(value)) is not value:
             return payload(data)
     return type(value)
+
+
+def is_intact(before: Any, after: Any) -> bool:
+    """Whether a payload can be sent again. A call may have added entries to it, such as its key."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        return all(key in after and is_intact(each, after[key]) for key, each in before.items())
+    return bool(before == after)
 
 
 def _has_own_repr(cls: Any) -> bool:

@@ -47,6 +47,8 @@ class Execution:
     """Its own and its ancestors', so that no child run gets round a phase."""
     budget: Budget | None = None
     budgeted: tuple[Execution, ...] = ()
+    uncounted: Exception | None = None
+    """After a dropped stream it fails the next step, since the agent may be on its way out with an error of its own."""
     children: tuple[Execution, ...] = ()
     writes = 0
     """How many are open, here and in its children."""

@@ -5,11 +5,12 @@ Methods are called inside the gate.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentfsm.machine.effects import Call, Effect
 from agentfsm.machine.step import EffectStatus
-from agentfsm.runtime.arguments import are_different
+from agentfsm.runtime.targets import Likeness, Targets
 
 if TYPE_CHECKING:
     from agentfsm.runtime.execution import Execution
@@ -33,7 +34,7 @@ class Ledger:
         """By key, until the caller has got the result or never will."""
         self.results: dict[str, Any] = {}
         """The very objects, for a replay within this attempt."""
-        self.targets: dict[str, tuple[Any, ...]] = {}
+        self.targets: dict[str, Targets] = {}
         """The objects that each write was made on, which its digest leaves out."""
         self._seen: dict[str, _Sighting] = {}
         self._told: dict[str, _Sighting] = {}
@@ -42,13 +43,14 @@ class Ledger:
 
     def view(self, write: Write, effects: list[Effect], knows_until: float) -> Call:
         """The call as the decision needs to know it."""
-        seen, siblings, elsewhere = set(), set(), set()
+        seen, siblings = set(), set()
+        by_likeness = defaultdict[Likeness, set[str]](set)
         answered = write.tool_call and write.tool_call.answered
         for effect in effects:
             key = effect.idempotency_key
             sighting, holder = self._seen.get(key), self.holders.get(key)
-            if effect.digest == write.digest and are_different(self.targets.get(key, ()), write.targets):
-                elsewhere.add(key)
+            if write.targets is not None and effect.digest == write.digest and key in self.targets:
+                by_likeness[self.targets[key].likeness(write.targets)].add(key)
             if sighting is not None:
                 siblings.add(key)
                 if sighting.after < write.number and not write.repeats(sighting.by):
@@ -58,7 +60,15 @@ class Ledger:
                     siblings.add(key)
             elif answered and effect.status is EffectStatus.CONFIRMED and answered(effect):
                 seen.add(key)
-        return Call(digest=write.digest, knows_until=knows_until, seen=seen, siblings=siblings, elsewhere=elsewhere)
+        return Call(
+            digest=write.digest,
+            run_id=self._root.id,
+            knows_until=knows_until,
+            seen=seen,
+            siblings=siblings,
+            elsewhere=by_likeness[Likeness.DIFFERENT],
+            perhaps_elsewhere=by_likeness[Likeness.UNSURE],
+        )
 
     def let_go(self, write: Write) -> None:
         if write.key is not None and self.holders.get(write.key) is write:

@@ -12,7 +12,7 @@ from agentfsm.machine.effects import Applied, Effect, NotApplied
 from agentfsm.machine.run import may_start
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.machine.text import printable
-from agentfsm.runtime.arguments import payload
+from agentfsm.runtime.arguments import is_intact, payload
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.journal import warn
 from agentfsm.runtime.pump import is_stream
@@ -77,7 +77,8 @@ class Reconciliation:
             await execution.pause(host, seconds, until_stop=True)
             if self._stopped or execution.machine.stop_reason is not None:
                 break
-            if payload(self._write.arguments) != self._write.payload:  # A call has changed it, or used it up.
+            if not is_intact(self._write.payload, payload(self._write.arguments)):
+                warn(execution, "%s is not sent again: it has changed or used up an argument.", printable(spec.name))
                 break
             self.resent = True
             # If it says that it was not applied, that is no word on the first one.

@@ -13,10 +13,26 @@ from agentfsm.runtime.ledger import Ledger
 from agentfsm.runtime.spec import Spec, function_name
 from agentfsm.runtime.step import Step
 
+_MASKED = '"**********"'
+"""How pydantic writes a secret."""
+
 
 def stored_form(result: Any) -> str | None:
     with suppress(Exception):
         return dumps(result)
+    return None
+
+
+def replayable_form(result: Any, spec: Spec) -> str | None:
+    """`None` if its declared type would make something else of it, as when a union's members have the same fields."""
+    text, declared = stored_form(result), spec.result_type
+    if text is None or declared is Any or (declared is type(result) and declared in (dict, list, str, int)):
+        return text
+    with suppress(Exception):
+        restored = _restored(text, spec)
+        alike = type(restored) is type(result) and stored_form(restored) == text and _MASKED not in text
+        if alike or restored == result or restored == json.loads(text):
+            return text
     return None
 
 

@@ -298,8 +298,7 @@ class Step(Work):
         if succeeded and self.pump is None:
             self.usage = self.read_usage(self.result, reply_usage)
         usage = self.usage or UNKNOWN_USAGE
-        # The agent has had its answer. Any other call that was cut short may go uncounted.
-        answered = succeeded or (self.pump is not None and self.pump.dropped and not self.execution.machine.stop_reason)
+        dropped = self.pump is not None and self.pump.dropped  # Any other call that was cut short may go uncounted.
         for execution in self.execution.budgeted:
             assert execution.budget is not None
             try:
@@ -307,8 +306,10 @@ class Step(Work):
                     usage = self.usage = evolve(usage, cost=execution.budget.price(usage))
             except Exception as error:
                 execution.fail(error)
-            if answered and (mend := execution.budget.cannot_count(usage)):
-                execution.fail(UncountedUsage(f"The budget can't count what {self.name} used in {mend}."))
+            if (succeeded or dropped) and (mend := execution.budget.cannot_count(usage)):
+                execution.uncounted = UncountedUsage(f"The budget can't count what {self.name} used in {mend}.")
+                if succeeded:
+                    execution.fail(execution.uncounted)
         for execution in self.execution.line:
             execution.meter.add(usage)
 

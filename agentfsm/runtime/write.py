@@ -21,7 +21,7 @@ from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.pump import is_stream
 from agentfsm.runtime.reconciliation import COMPENSATED, Reconciliation
-from agentfsm.runtime.replay import answer_from, stored_form
+from agentfsm.runtime.replay import answer_from, replayable_form, stored_form
 from agentfsm.runtime.spec import Spec
 from agentfsm.runtime.step import Step
 from agentfsm.runtime.work import Work
@@ -47,7 +47,7 @@ class Write(Step):
         bound = parameters.bind(args, kwargs)
         self.arguments = parameters.chosen(bound)
         self.digest = digest(spec.identity, self.arguments)
-        self.targets = parameters.targets(bound)
+        self.targets = parameters.targets(bound) if spec.subject is None else None  # A subject names its target.
         self.payload = payload(self.arguments) if spec.key_lifetime else None
         subject = None if spec.subject is None else canonical(parameters.ask(spec.subject, bound))
         self.approval = bool(parameters.ask(spec.approve, bound) if callable(spec.approve) else spec.approve)
@@ -153,7 +153,7 @@ class Write(Step):
             self._keeper.ledger.holders[taken.idempotency_key] = self
             if not earlier:
                 self.key = taken.idempotency_key
-                if self.targets:
+                if self.targets is not None:
                     self._keeper.ledger.targets[self.key] = self.targets
             if self.closed or not committed:
                 self._give_back()
@@ -179,7 +179,7 @@ class Write(Step):
     # What came of it
 
     def exit(self, value: Any, error: BaseException | None) -> None:
-        self._text = stored_form(value) if error is None and self.pump is None else None
+        self._text = replayable_form(value, self.spec) if error is None and self.pump is None else None
         super().exit(value, error)
 
     def outlives_call(self, value: Any) -> bool:

@@ -8,6 +8,14 @@ import re
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.protocol import Store, StoreError
 
+_ADDRESS = re.compile(r"://|^\W*postgres(ql)?:|(^|[\s;\"'])(host|dbname|user|password)\s*=", re.IGNORECASE)
+"""Taken for a path, it would give each worker a store of its own, with the password in its name."""
+
+
+def is_address(place: str) -> bool:
+    """Whether it is meant for a server, and so may hold a password."""
+    return _ADDRESS.search(place) is not None
+
 
 def open_store(path_or_url: str | os.PathLike[str]) -> Store:
     """Opens a SQLite file, a `postgresql://` URL or `":memory:"`, and makes the store there if there is none."""
@@ -16,6 +24,11 @@ def open_store(path_or_url: str | os.PathLike[str]) -> Store:
             return MemoryStore(keeps_runs=True)
         if url := re.match(r"\s*([\w+.-]+)://", path_or_url):
             return _open_url(url[1], path_or_url.strip())
+        if is_address(path_or_url):
+            raise StoreError(
+                "That looks like a database's address. Write it as postgresql://user:password@host:port/database, "
+                "with no quotes around it."
+            )
 
     from agentfsm.store.sqlite import SqliteStore
 

@@ -91,6 +91,16 @@ def test_a_write_on_another_object_counts_as_one_with_other_arguments():
         assert decision(earlier, elsewhere={"0"}) == decision(earlier._replace(identical=False)), earlier
 
 
+def test_a_write_that_may_have_been_on_another_object_is_never_replayed():
+    for earlier in EVERY_EARLIER:
+        assert decision(earlier, perhaps_elsewhere={"0"})[0] == expected(earlier).replace("replay", "already_applied")
+
+
+def test_a_runs_own_writes_never_lapse_for_it():
+    for earlier in EVERY_EARLIER:
+        assert decision(earlier, run_id="")[0] == expected(earlier._replace(age=0)), earlier
+
+
 def test_an_effect_shows_no_result():
     assert "4242" not in repr(Effect(idempotency_key="k", tool_name="refund", result='{"card":"4242"}'))
 

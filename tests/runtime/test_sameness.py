@@ -114,6 +114,67 @@ async def test_one_call_on_different_objects_is_different_writes_and_on_equal_on
     assert sorted(sent) == list("abc")
 
 
+class Channel:
+    """Like a client, it has state that can't be compared."""
+
+    def __init__(self, send):
+        self.pool, self.send = object(), send
+
+    async def post(self, text):
+        return await self.send(fsm.current_step().idempotency_key)
+
+
+async def test_objects_that_cannot_be_told_apart_share_a_key_but_no_result(store):
+    keys = []
+
+    async def send(key):
+        keys.append(key)
+        await anyio.lowlevel.checkpoint()
+        if len(keys) == 1:
+            raise fsm.NotApplied
+
+    async def post():
+        try:
+            return await fsm.write(Channel(send).post)("done")
+        except (fsm.NotApplied, fsm.AlreadyApplied) as error:
+            return type(error)
+
+    async def agent():
+        return [await post(), *await together(post, post)]
+
+    declined, *parallel = await fsm.Run(store=store).execute(agent)
+    assert (declined, set(parallel)) == (fsm.NotApplied, {None, fsm.AlreadyApplied})
+    assert keys == keys[:1] * 2
+
+
+async def test_a_subject_names_the_object(store):
+    sent = []
+
+    async def send(name, cents):
+        sent.append(name)
+        await anyio.lowlevel.checkpoint()
+
+    calls = [partial(fsm.write(Account(trace, send).plain, subject=lambda cents: "42"), 5) for trace in "ab"]
+    await fsm.Run(store=store).execute(together, *calls)
+    assert len(sent) == 1
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+async def test_a_secret_tells_calls_apart(store):
+    sent = []
+
+    @fsm.write
+    async def set_password(login):
+        sent.append(login.password.get_secret_value())
+        await anyio.lowlevel.checkpoint()
+
+    await fsm.Run(store=store).execute(together, *(partial(set_password, Login(password=word)) for word in "aba"))
+    assert sorted(sent) == ["a", "b"]
+
+
 async def test_the_next_run_knows_a_write_whatever_object_it_was_made_on(store):
     sent = []
 
@@ -165,6 +226,7 @@ class Client:
         (lambda: {"files": [iter("abc")]}, lambda form: list(form["files"][0]), 1),
         (lambda: {"cents": 5}, lambda body: body.pop("cents", None), 1),
         (lambda: {"cents": 5}, dict, 2),
+        (lambda: {"cents": 5}, lambda body: body.update(key="k"), 2),
         (Client, lambda client: setattr(client, "requests", client.requests + 1), 2),
     ],
 )
@@ -216,6 +278,22 @@ async def test_a_replayed_result_is_what_the_write_returned(kept, declared, resu
     sent = []
     await stopped(fsm.Run(id="a", store=kept, max_turns=1), paying(sent, result, declared))
     assert await fsm.Run.resume("a", store=kept).execute(paying(sent, result, declared)) == result
+    assert len(sent) == 1
+
+
+class Unpaid(Paid):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("declared", "result"),
+    [(Paid | Unpaid, Unpaid(order_id=1)), (Login, Login(password="a")), (list[str], {"error": 1}), (int, "007")],
+)
+async def test_a_result_that_would_come_back_as_another_is_not_replayed(kept, declared, result):
+    sent = []
+    await stopped(fsm.Run(id="a", store=kept, max_turns=1), paying(sent, result, declared))
+    with pytest.raises(fsm.AlreadyApplied):
+        await fsm.Run.resume("a", store=kept).execute(paying(sent, result, declared))
     assert len(sent) == 1
 
 

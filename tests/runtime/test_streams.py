@@ -378,6 +378,25 @@ async def test_a_stream_that_is_dropped_before_its_usage_does_not_slip_past_a_bu
         await fsm.Run(budget=fsm.Budget(tokens=40), max_turns=None, deadline=10).execute(agent)
 
 
+async def test_an_error_that_drops_a_stream_is_not_replaced_by_the_budgets():
+    def agent():
+        try:
+            for _ in fsm.model(lambda: iter("ab"))():
+                raise KeyError
+        finally:
+            closed.block()
+
+    class Watch(fsm.Observer):
+        def recorded(self, record, step):
+            if record.trigger == "step_ended":
+                closed.set()
+
+    run, closed = fsm.Run(budget=fsm.Budget(tokens=40)), Flag()
+    run.observe(Watch())
+    with pytest.raises(KeyError):
+        await run.execute(agent)
+
+
 async def test_the_wrong_kind_of_loop_is_an_error_and_no_wait():
     async def words():
         yield "a"

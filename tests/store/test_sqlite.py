@@ -152,3 +152,19 @@ open_store("postgresql://127.0.0.1/runs")
 """
     result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert result.stderr.endswith("Install agentfsm with its `postgres` extra.\n")
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "host=db password=s3cret",
+        '"postgresql://u:s3cret@db"',
+        "jdbc:postgresql://u:s3cret@db",
+        "postgresql:/u:s3cret@db",
+    ],
+)
+def test_a_mistyped_address_of_a_database_is_not_taken_for_a_file(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="Write it as postgresql://") as caught:
+        open_store(address)
+    assert "s3cret" not in str(caught.value) and not list(tmp_path.iterdir())
