@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from inspect import Parameter, Signature
+from typing import Any, Self
 
 from jsonschema import SchemaError, ValidationError, validate
-from mcp import Client, ClientSession, MCPError, types
+from mcp import Client, ClientSession, SessionNotFoundError, StdioServerParameters, types
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -23,8 +24,6 @@ __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 
 IDEMPOTENCY_KEY = "agentfsm/idempotency-key"
 """Where a server finds a write's key in the request's `_meta`."""
-
-_REJECTED = (types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 
 
 class ToolFailed(StepError):
@@ -59,6 +58,13 @@ class GuardedClient:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
+    async def __aenter__(self) -> Self:
+        await self._client.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._client.__aexit__(*error)
+
     async def call_tool(
         self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any
     ) -> types.CallToolResult:
@@ -67,7 +73,7 @@ class GuardedClient:
         if (tool := (await self._tools()).get(name)) is None:
             return _error(f"There is no tool called {name}.")
 
-        async def call(**arguments: Any) -> types.CallToolResult:
+        async def call(address: object, /, **arguments: Any) -> types.CallToolResult:
             return await self._send(tool, arguments, *args, **options)
 
         try:
@@ -80,7 +86,7 @@ class GuardedClient:
     async def functions(self) -> dict[str, Callable[..., Awaitable[str]]]:
         """Each tool as a step that takes keywords and returns text, for `openai.Tools` and `anthropic.Tools`."""
 
-        async def call(tool: types.Tool, /, **arguments: Any) -> str:
+        async def call(tool: types.Tool, address: object, /, **arguments: Any) -> str:
             return _text(await self._send(tool, arguments))
 
         return {name: self._step(tool, partial(call, tool)) for name, tool in (await self._tools()).items()}
@@ -99,7 +105,12 @@ class GuardedClient:
             cursors.append(page.next_cursor)
 
     def _step(self, tool: types.Tool, call: Callable[..., Any]) -> Callable[..., Any]:
-        return as_step(self._policy.spec(tool.name, call, **self._annotations(tool)))
+        """The server's name and address tell its tools from another's: the ledger compares a partial's arguments."""
+        server, function = self._client.server_info, partial(call, _address(self._client))
+        spec = self._policy.spec(tool.name, function, server.name if server else "", **self._annotations(tool))
+        if spec.subject or callable(spec.approve):
+            function.__signature__ = _signature(tool)  # type: ignore[attr-defined]
+        return as_step(spec)
 
     def _annotations(self, tool: types.Tool) -> Annotations:
         return declared_by(tool.annotations if self._trusted else None)
@@ -111,6 +122,24 @@ class GuardedClient:
             check_arguments(tool.name, tool.input_schema, arguments)
             options = with_key(options)
         return await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
+
+
+def _address(client: Client | ClientSession) -> object:
+    """Where it is known, a new connection to the same server is no difference."""
+    server = client.server if isinstance(client, Client) else client
+    if isinstance(server, StdioServerParameters):
+        return server.model_dump_json()
+    return server if isinstance(server, str) else id(server)
+
+
+def _signature(tool: types.Tool) -> Signature:
+    """Lets a rule name an argument that the model has left out."""
+    parameters = []
+    for name, schema in tool.input_schema.get("properties", {}).items():
+        with suppress(ValueError):  # No rule can name what is not an identifier.
+            default = schema.get("default") if isinstance(schema, dict) else None
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
+    return Signature([*parameters, Parameter("_others", Parameter.VAR_KEYWORD)])
 
 
 class Misfit(NotApplied):
@@ -133,10 +162,9 @@ def with_key(options: dict[str, Any]) -> dict[str, Any]:
 async def answer_of(request: Awaitable[types.CallToolResult]) -> types.CallToolResult:
     try:
         result = await request
-    except MCPError as error:
-        if error.code in _REJECTED:
-            raise Misfit(f"The server rejected the call: {error.message}") from error
-        raise
+    except SessionNotFoundError as error:
+        # No error code proves as much: a tool may raise any of them halfway, and the client makes some up.
+        raise Misfit(f"The server rejected the call: {error.message}") from error
     if result.is_error:
         raise ToolFailed(result)
     return result

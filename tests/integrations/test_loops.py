@@ -114,6 +114,26 @@ async def test_the_call_in_which_a_reply_was_cut_off_never_runs(api):
     assert paid == [7]
 
 
+async def test_two_functions_under_one_name_do_not_share_a_result():
+    async def by_mail():
+        return "mailed"
+
+    async def by_text():
+        return "texted"
+
+    async def turn(function, messages):
+        await openai.Tools({"notify": function}).run(message(("notify", "{}")), messages)
+
+    async def agent():
+        async with anyio.create_task_group() as group:
+            group.start_soon(turn, by_mail, mail)
+            group.start_soon(turn, by_text, text)
+
+    mail, text = [], []
+    await fsm.Run().execute(agent)
+    assert (mail[0]["content"], text[0]["content"]) == ("mailed", "texted")
+
+
 async def test_a_custom_tool_gets_its_text():
     reply = {"output": [{"type": "custom_tool_call", "call_id": "a", "name": "shout", "input": "hi"}]}
     assert await results(openai.Tools({"shout": lambda text: text.upper()}), reply) == [
@@ -135,6 +155,8 @@ async def test_anthropic_gets_one_message_that_marks_the_errors():
     ("make", "told"),
     [
         (lambda: openai.Tools(paying([])), "list of functions"),
+        (lambda: openai.Tools({"pay": lambda: (yield)}), "pay is a generator"),
+        (lambda: openai.Tools({"pay": fsm.write(lambda: (yield))}), "pay is a generator"),
         (lambda: openai.Tools([{"type": "function"}]), "functions themselves"),
         (lambda: openai.Tools([paying([]), paying([])]), "Two tools are called pay"),
         (lambda: openai.Tools([paying([])], reads={"pya"}), "the tools are: pay"),

@@ -11,7 +11,8 @@ from pathlib import Path
 import agents
 import pytest
 from agents.mcp import MCPServerStreamableHttp
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.server.mcpserver import MCPServer
 
 import agentfsm as fsm
 from agentfsm.integrations import mcp
@@ -187,6 +188,51 @@ async def test_a_server_that_dies_in_a_write(payments):
         with pytest.raises(fsm.EffectUncertain):
             await fsm.Run().execute(agent)
     assert len(payments.refunds) == 1
+
+
+def board(posted, name="board", error=None):
+    """A server in this process."""
+    server = MCPServer(name, log_level="CRITICAL")
+
+    @server.tool()
+    async def post(text: str, channel: str = "general") -> str:
+        posted.append(text)
+        if error is not None:
+            raise error
+        return name
+
+    return Client(server)
+
+
+@pytest.mark.parametrize("names", [("staff", "public"), ("board", "board")])
+async def test_the_same_call_to_two_servers_is_two_writes(names):
+    first, second = [], []
+    async with mcp.guard(board(first, names[0])) as one, mcp.guard(board(second, names[1])) as other:
+
+        async def agent():
+            return await asyncio.gather(*(each.call_tool("post", {"text": "hi"}) for each in (one, other, other)))
+
+        results = await fsm.Run().execute(agent)
+    assert first == second == ["hi"]
+    assert [result.content[0].text for result in results] == [*names, names[1]]
+
+
+@pytest.mark.parametrize("code", [types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS])
+async def test_a_protocol_error_may_come_after_the_effect(code):
+    """As when the tool goes on to ask the client for something that it doesn't offer."""
+    posted = []
+    async with board(posted, error=MCPError(code=code, message="Elicitation not supported")) as client:
+        with pytest.raises(fsm.EffectUncertain):
+            await call(mcp.guard(client), Call("post", {"text": "hi"}))
+    assert posted == ["hi"]
+
+
+async def test_a_rule_gets_the_default_of_an_argument_that_was_left_out():
+    posted, asked = [], []
+    async with board(posted) as client:
+        guarded = mcp.guard(client, writes={"post": {"subject": lambda channel: asked.append(channel)}})
+        await call(guarded, Call("post", {"text": "hi"}))
+    assert (posted, asked) == (["hi"], ["general"])
 
 
 def test_a_bad_line_says_how_to_mend_it(url):

@@ -10,6 +10,7 @@ import pytest
 from agents import Agent, Runner, function_tool
 from agents.run import get_default_agent_runner, set_default_agent_runner
 from openai import AsyncOpenAI
+from openai.types.responses import ResponseFunctionToolCall
 
 import agentfsm as fsm
 from agentfsm.integrations.openai_agents import guard
@@ -339,13 +340,13 @@ async def test_our_error_reaches_the_model_past_an_output_schema(chat, payments)
 class Asking(agents.Model):
     """Asks for one call, of a kind that the loopback server doesn't speak, again and again."""
 
-    def __init__(self, item):
-        self.item, self.turns = item, 0
+    def __init__(self, item, shape=dict):
+        self.item, self.shape, self.turns = item, shape, 0
 
     async def get_response(self, *args, **kwargs):
         self.turns += 1
         item = {**self.item, "id": f"i{self.turns}", "call_id": f"c{self.turns}", "status": "completed"}
-        return agents.ModelResponse([item], agents.Usage(), None)
+        return agents.ModelResponse([self.shape(**item)], agents.Usage(), None)
 
     def stream_response(self, *args, **kwargs):
         raise NotImplementedError
@@ -379,6 +380,55 @@ async def test_other_tools_that_run_here_are_writes(kind):
     with pytest.raises(fsm.EffectUncertain) as stopped:
         await fsm.Run().execute(Runner.run, agent, "Go.")
     assert len(sent) == 1 and stopped.value.outcome.usage.input_tokens is None
+
+
+@pytest.mark.parametrize("kind", LOCAL_TOOLS)
+@pytest.mark.parametrize("told", ["may have happened", "deployed"])
+async def test_a_stop_in_another_kind_of_tool_leaves_its_result_in_the_session(kind, told):
+    (make, fields), session, run = LOCAL_TOOLS[kind], agents.SQLiteSession("chat"), fsm.Run()
+
+    async def deploy(*args):
+        run.cancel()
+        if told != "deployed":
+            raise ConnectionError
+        await asyncio.sleep(0.05)
+        shell = agents.ShellResult([agents.ShellCommandOutput(told)])
+        return {"shell_call": shell, "apply_patch_call": agents.ApplyPatchResult(output=told)}.get(kind, told)
+
+    agent = guard(Agent("coder", model=Asking({"type": kind, **fields}), tools=[make(deploy)]))
+    with pytest.raises(fsm.RunStopped):
+        await run.execute(Runner.run, agent, "Go.", session=session)
+    _, call, result = await session.get_items()
+    session.close()
+    assert (call["type"], result["type"]) == (kind, f"{kind}_output") and told in json.dumps(result["output"])
+
+
+async def by_mail():
+    return "mailed"
+
+
+async def by_text():
+    return "texted"
+
+
+def by(way):
+    async def send():
+        return way
+
+    return send
+
+
+@pytest.mark.parametrize("functions", [(by_mail, by_text), (by("mailed"), by("texted"))])
+async def test_two_agents_tools_of_one_name_do_not_share_a_result(functions):
+    def notify(function):
+        model = Asking({"type": "function_call", "name": "notify", "arguments": "{}"}, ResponseFunctionToolCall)
+        tools = [function_tool(function, name_override="notify")]
+        return Runner.run(guard(Agent("a", model=model, tools=tools, tool_use_behavior="stop_on_first_tool")), "Go.")
+
+    async def both():
+        return [result.final_output for result in await asyncio.gather(*map(notify, functions))]
+
+    assert await fsm.Run().execute(both) == ["mailed", "texted"]
 
 
 # Models

@@ -87,9 +87,20 @@ async def test_an_id_is_used_once_whether_temporal_or_the_store_has_it(pair, cli
 
 
 async def test_arguments_that_fit_only_the_clients_agent_are_not_retried(pair, client):
-    run = await TemporalAgent(lambda a, b: None, task_queue=pair.queue).start(client, 1, 2)
+    def refunder(a, b): ...
+
+    run = await TemporalAgent(refunder, task_queue=pair.queue).start(client, 1, 2)
     with pytest.raises(TypeError, match="don't fit refunder"):
         await run.wait()
+
+
+async def test_a_worker_does_not_run_its_agent_for_another_that_shares_its_queue(pair, client, payments):
+    def only_look(job: Job): ...
+
+    run = await TemporalAgent(only_look, task_queue=pair.queue).start(client, Job(payments.url))
+    with pytest.raises(TypeError, match="a task queue of its own"):
+        await run.wait()
+    assert not payments.calls
 
 
 @pytest.mark.parametrize("by", ["Temporal", "id"])

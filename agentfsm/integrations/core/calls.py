@@ -9,9 +9,13 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
+from attrs import evolve
+
 from agentfsm.integrations.core.history import History, has_result
-from agentfsm.integrations.core.policy import Annotations, Policy
+from agentfsm.integrations.core.policy import Annotations, Policy, identity_of
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
+from agentfsm.machine.step import StepKind
+from agentfsm.runtime.decorators import as_step
 from agentfsm.runtime.errors import StepError
 from agentfsm.runtime.hosts import async_host
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
@@ -26,6 +30,8 @@ class Tool(Annotations, total=False):
 
     function: Callable[..., Any] | None
     """The user's own function, which may be decorated already."""
+    server: object
+    """What stands for its server, if it is remote."""
 
 
 class Call:
@@ -67,7 +73,9 @@ class Call:
                 yield invoke
                 return
             read_only, idempotent = tool.get("read_only", False), tool.get("idempotent", False)
-            spec, step = self._policy.shared_step(self.name, function, read_only, idempotent)
+            spec, step = self._policy.shared_step(self.name, function, identity_of(own), read_only, idempotent)
+            if spec.kind is StepKind.WRITE and (targets := _targets(tool)):
+                step = as_step(evolve(spec, function=partial(function, *targets)))
             asks = bool(spec.subject or callable(spec.approve))
             if own is not None and asks:
                 arguments = {**_defaults(own), **arguments}
@@ -102,11 +110,19 @@ class Call:
             return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)
 
 
-async def _invoke(**_: Any) -> Any:
+def _targets(tool: Tool) -> tuple[object, ...]:
+    """What tells apart two tools from one factory, or on two servers. The ledger compares a partial's arguments."""
+    if "server" in tool:
+        return (id(tool["server"]),)
+    own = tool.get("function")
+    return (own.__closure__ or ()) if inspect.isfunction(own) else ()
+
+
+async def _invoke(*_: object, **__: Any) -> Any:
     return await _INVOKE.get()()
 
 
-def _invoke_sync(**_: Any) -> Any:
+def _invoke_sync(*_: object, **__: Any) -> Any:
     return _INVOKE.get()()
 
 

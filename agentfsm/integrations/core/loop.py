@@ -40,6 +40,9 @@ class Loop(ABC):
             "Tools(functions, {})", "await fsm.Run().execute(your_loop, ...)", reads=reads, writes=writes
         )
         self._steps = {name: self._policy.tool(name, function) for name, function in _by_name(functions).items()}
+        for name, step in self._steps.items():
+            if inspect.isgeneratorfunction(step) or inspect.isasyncgenfunction(step):
+                raise TypeError(f"{name} is a generator, so a call would not run it. Have it return its result.")
         if unknown := sorted(self._policy.declared - self._steps.keys()):
             raise ValueError(f"{unknown[0]!r} is declared, but the tools are: {', '.join(self._steps)}.")
 

@@ -71,7 +71,9 @@ class Policy:
 
     def tool(self, name: str, function: F) -> F:
         """`function` as the step that it is declared to be, unless it is one already."""
-        return function if self.is_step(name, function) else cast(F, as_step(self.spec(name, function)))
+        if self.is_step(name, function):
+            return function
+        return cast(F, as_step(self.spec(name, function, identity_of(function))))
 
     def is_step(self, name: str, function: object) -> bool:
         while spec_of(function) is None and isinstance(function, partial):
@@ -82,12 +84,12 @@ class Policy:
         return spec is not None
 
     def shared_step(
-        self, name: str, function: Callable[..., Any], read_only: bool, idempotent: bool
+        self, name: str, function: Callable[..., Any], identity: str, read_only: bool, idempotent: bool
     ) -> tuple[Spec, Callable[..., Any]]:
         """Made once, as making a step costs more than calling it."""
-        key = name, function, read_only, idempotent
+        key = name, function, identity, read_only, idempotent
         if key not in self._shared:
-            spec = self.spec(name, function, read_only=read_only, idempotent=idempotent)
+            spec = self.spec(name, function, identity, read_only=read_only, idempotent=idempotent)
             self._shared[key] = spec, as_step(spec)
         return self._shared[key]
 
@@ -98,17 +100,31 @@ class Policy:
         return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
 
     def spec(
-        self, name: str, function: Callable[..., Any], *, read_only: bool = False, idempotent: bool = False
+        self,
+        name: str,
+        function: Callable[..., Any],
+        identity: str,
+        *,
+        read_only: bool = False,
+        idempotent: bool = False,
     ) -> Spec:
         """`read_only` and `idempotent` are the tool's own annotations. What the user has declared comes first."""
         kind, options = self._declaration(name, read_only)
         if idempotent and kind is StepKind.WRITE:
             options = {"idempotent": True, **options}
         spec = specify(kind, function, {"name": name, **options})
+        spec.identity = identity
         if name not in self._tools:
             line = self._declaring.format(f"reads={{{json.dumps(name, ensure_ascii=False)}}}")
             spec.hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
         return spec
+
+
+def identity_of(function: object) -> str:
+    """Two agents may have different tools of one name. A call of one must never be answered with the other's result."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__qualname__", "")
 
 
 def _tools(kind: StepKind, given: Any) -> dict[str, _Declared]:

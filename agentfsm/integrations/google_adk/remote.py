@@ -42,7 +42,9 @@ def mcp_tool(tool: Any, call: Call, is_write: bool) -> Any:
 
     async def step(**request: Any) -> Any:
         try:
-            return await call.run(lambda: connect_and_send(**request), request["args"])
+            return await call.run(
+                lambda: connect_and_send(**request), request["args"], server=tool._mcp_session_manager
+            )
         except ORDINARY_ERRORS as error:
             return as_response(Result.of_error(error))
 

@@ -74,7 +74,9 @@ def _guard_function(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer
     known = Known(function=function, read_only=tool._is_agent_tool)  # An agent's writes are steps of their own.
     invoke = own
     if server := tool._mcp_server_ref and tool._mcp_server_ref():
-        known = Known(function=None, **mcp.declared_by(tool.mcp_annotations if server in trusted else None))
+        known = Known(
+            function=None, server=server, **mcp.declared_by(tool.mcp_annotations if server in trusted else None)
+        )
         invoke = _over_mcp(own, tool, server, policy.is_write(name, read_only=known["read_only"]))
     if not policy.is_step(name, function):
         invoke = _checking_input(_on_a_thread(invoke) if hasattr(invoker, _SYNC_FUNCTION_TOOL_MARKER) else invoke)

@@ -8,17 +8,27 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from agents import ItemHelpers, ModelResponse, RunResultStreaming, Session, Usage, UserError
+from agents import (
+    ApplyPatchResult,
+    ItemHelpers,
+    ModelResponse,
+    RunResultStreaming,
+    Session,
+    ShellResult,
+    Usage,
+    UserError,
+)
+from agents.run_internal.tool_execution import normalize_shell_output_entries, serialize_shell_output
 from openai.types.responses import ResponseFunctionToolCall
 
-from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Call, Policy
+from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Call, Policy, Result
 from agentfsm.integrations.core.loop import part
 from agentfsm.runtime.execution import Execution
 
 TURNS: ContextVar[Turns | None] = ContextVar("agentfsm.turns", default=None)
 
-_CALLS = ("function_call", "custom_tool_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_CALLS = ("function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call")
+_OUTPUTS = tuple(f"{call}_output" for call in _CALLS)
 
 
 def current_turns() -> Turns:
@@ -85,7 +95,8 @@ class Turns:
                 if task is not None:
                     await asyncio.wait([task])
         turn = self._turn()
-        outputs = [self._output(item) for item in turn if item.get("type") in _CALLS]
+        hosted = {item["call_id"] for item in turn if item.get("type") in _OUTPUTS}
+        outputs = [self._output(item) for item in turn if item.get("type") in _CALLS and item["call_id"] not in hosted]
         # After a tool's error, or to ask for approval, the SDK has saved a part of the turn.
         stored = {_key(item) for item in await session.get_items(limit=2 * len(turn) + _SLACK)}
         if any(_key(item) in stored for item in turn if "call_id" in item):
@@ -106,7 +117,22 @@ class Turns:
             if not checked:
                 return ItemHelpers.tool_call_output_item(request, result.value)
             result = UNCHECKED
-        return {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": result.text}
+        return {"type": f"{item['type']}_output", "call_id": item["call_id"], **_fields(item["type"], result)}
+
+
+def _fields(kind: str, result: Result) -> dict[str, Any]:
+    value = result.value
+    if kind == "shell_call" and isinstance(value, ShellResult):
+        return {"output": normalize_shell_output_entries([serialize_shell_output(each) for each in value.output])}
+    if kind == "shell_call":
+        stdout, stderr = ("", result.text) if result.is_error else (result.text, "")
+        outcome = {"type": "exit", "exit_code": int(result.is_error)}
+        return {"output": [{"stdout": stdout, "stderr": stderr, "outcome": outcome}]}
+    if kind == "apply_patch_call" and isinstance(value, ApplyPatchResult):
+        return {"status": value.status or "completed", "output": value.output}
+    if kind == "apply_patch_call":
+        return {"status": "failed" if result.is_error else "completed", "output": result.text}
+    return {"output": result.text}
 
 
 def _ended_by_itself(streamed: RunResultStreaming) -> bool:

@@ -71,6 +71,9 @@ class Activities:
     async def _attempt(self, assignment: Assignment) -> Report:
         info, clock = activity.info(), asyncio.get_running_loop().time
         began, first = clock(), info.attempt == 1 and not assignment.reviewed
+        if (wanted := assignment.request.agent) != self._agent.name:
+            why = f"A run of {wanted} reached a worker of {self._agent.name}. Give each agent a task queue of its own."
+            raise _refusal(TypeError(why)) if first else ApplicationError(why)  # One that has begun must be settled.
         try:
             call = self._agent.bind(assignment.request.arguments)
         except TypeError as error:

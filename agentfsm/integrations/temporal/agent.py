@@ -77,6 +77,7 @@ class TemporalAgent(Generic[T]):
             self._agent.encode(args),
             None if conversation is None else text("conversation", conversation),
             None if self._deadline == inf else self._deadline,
+            self._agent.name,
         )
         try:
             await client.start_workflow(

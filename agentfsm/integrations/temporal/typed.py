@@ -19,31 +19,31 @@ _MOST_ARGUMENTS = 1_000_000
 class TypedAgent:
     def __init__(self, agent: Callable[..., Any]) -> None:
         self._agent = agent
-        self._name = function_name(agent)
+        self.name = function_name(agent)
         try:
             self._signature = inspect.signature(agent, eval_str=True)
         except NameError as error:
-            raise TypeError(f"The annotations of {self._name} can't be read: {error}. Import it at run time.") from None
+            raise TypeError(f"The annotations of {self.name} can't be read: {error}. Import it at run time.") from None
 
     def encode(self, args: Sequence[Any]) -> list[Any]:
         """Refuses what a worker would not get back as it was, such as "19" for an `int`."""
         try:
             text = dumps(args)
         except TypeError as error:
-            raise TypeError(f"The arguments of {self._name} travel as JSON, and {error}.") from None
+            raise TypeError(f"The arguments of {self.name} travel as JSON, and {error}.") from None
         if len(text) > _MOST_ARGUMENTS:
             raise ValueError(f"The arguments take {len(text):,} characters, and the limit is {_MOST_ARGUMENTS:,}.")
         arguments: list[Any] = json.loads(text)
         for number, (given, data, rebuilt) in enumerate(zip(args, arguments, self.bind(arguments).args, strict=True)):
             if rebuilt != given and _as_data(rebuilt) != data:
-                raise TypeError(f"Argument {number + 1} of {self._name} is not of the type that it declares.")
+                raise TypeError(f"Argument {number + 1} of {self.name} is not of the type that it declares.")
         return arguments
 
     def bind(self, arguments: list[Any]) -> partial[Any]:
         try:
             bound = self._signature.bind(*arguments)
         except TypeError as error:
-            raise TypeError(f"The arguments don't fit {self._name}: {error}.") from None
+            raise TypeError(f"The arguments don't fit {self.name}: {error}.") from None
         for name, data in bound.arguments.items():
             parameter = self._signature.parameters[name]
             declared = _declared(parameter.annotation)
@@ -51,7 +51,7 @@ class TypedAgent:
                 many = parameter.kind is parameter.VAR_POSITIONAL
                 bound.arguments[name] = [from_data(d, declared) for d in data] if many else from_data(data, declared)
             except Exception as error:
-                raise TypeError(f"The argument {name} of {self._name} can't be read as {declared}.") from error
+                raise TypeError(f"The argument {name} of {self.name} can't be read as {declared}.") from error
         return partial(self._agent, *bound.args)
 
     def answer(self, text: str) -> Any:

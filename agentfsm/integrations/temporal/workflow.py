@@ -34,6 +34,8 @@ class Request:
     conversation: str | None
     deadline: float | None
     """Seconds from the workflow's start, on the Temporal server's clock."""
+    agent: str
+    """Its name, which a worker checks against its own agent's."""
 
 
 @dataclass(frozen=True)
