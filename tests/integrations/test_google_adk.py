@@ -427,7 +427,7 @@ async def test_a_sync_tool_with_credentials_leaves_the_loop_free(chat):
     assert status(outcome, "blocked") == "cancelled"
 
 
-def open_api(payments):
+def open_api(payments, read_timeout=30):
     fields = {"order_id": {"type": "string"}, "cents": {"type": "integer"}}
     body = {"content": {"application/json": {"schema": {"type": "object", "properties": fields}}}}
     spec = {
@@ -438,13 +438,13 @@ def open_api(payments):
     return OpenAPIToolset(
         spec_dict=spec,
         allow_private_network_access=True,
-        httpx_client_factory=lambda: httpx.AsyncClient(timeout=0.5, verify=False),
+        httpx_client_factory=lambda: httpx.AsyncClient(timeout=httpx.Timeout(30, read=read_timeout), verify=False),
     )
 
 
 @pytest.mark.parametrize("fault", ["hang_after_landing", "error_after_landing", "lose_reply"])
 async def test_an_open_api_write_that_fails_is_not_offered_for_a_retry(chat, payments, fault):
-    chat.use(chat.new(tools=[open_api(payments)]), [REFUND, REFUND, "Refunded."])
+    chat.use(chat.new(tools=[open_api(payments, read_timeout=0.5)]), [REFUND, REFUND, "Refunded."])
     await chat.loses_one_refund(fault)
 
 
