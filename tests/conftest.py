@@ -10,8 +10,10 @@ os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    # With every framework imported, one full collection would stall a test for longer than some of its bounds.
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """With every framework imported, one full collection would stall a test for longer than some of its bounds."""
+    gc.collect()
     gc.freeze()
 
 
