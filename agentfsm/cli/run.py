@@ -23,6 +23,7 @@ from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, full_id, reported, store_at
 from agentfsm.runtime.limits import Budget
 from agentfsm.runtime.run import Limits, Run
+from agentfsm.runtime.spec import yields
 from agentfsm.runtime.threads import in_thread
 from agentfsm.store.operations import NotResumable, RunExists
 
@@ -158,7 +159,7 @@ class _Launch:
         if inspect.isclass(agent) or not callable(agent):
             kind = "a class" if inspect.isclass(agent) else f"of type {type(agent).__name__}"
             refuse(f"{target} is {kind}. Name a function that runs your agent.")
-        if inspect.isgeneratorfunction(agent) or inspect.isasyncgenfunction(agent):
+        if yields(agent):
             refuse(f"{target} is a generator, so calling it does nothing. Name a function that consumes it.")
         self._agent = partial(agent, *values.arguments(agent, words, target))
 

@@ -77,11 +77,11 @@ def specify(kind: StepKind, function: Callable[..., Any], options: dict[str, Any
     if "idempotent" in given:
         given["key_lifetime"] = given.pop("idempotent")
     if "name" not in given:
-        given.update(name=function_name(function), identity=getattr(_underlying(function), "__qualname__", ""))
+        given.update(name=function_name(function), identity=identity_of(function))
     # The async methods of SDK clients hide behind sync wrappers.
     inner = inspect.unwrap(function)
     lazy = inspect.isasyncgenfunction(inner)  # Also under `asynccontextmanager`.
-    streams = lazy or inspect.isgeneratorfunction(inner)
+    streams = yields(inner)
     return Spec(function, kind, awaits=is_async(inner) or (lazy and inner is not function), streams=streams, **given)
 
 
@@ -128,6 +128,15 @@ def _underlying(function: Any) -> Any:
 def function_name(function: Any) -> str:
     function = _underlying(function)
     return getattr(function, "__name__", None) or type(function).__name__
+
+
+def identity_of(function: Any) -> str:
+    """Two tools may share a name. A call of one must never be answered with the other's result."""
+    return getattr(_underlying(function), "__qualname__", "")
+
+
+def yields(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def is_async(function: Any) -> bool:

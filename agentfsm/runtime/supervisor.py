@@ -21,7 +21,7 @@ from agentfsm.runtime.hosts import Host, async_host
 from agentfsm.runtime.journal import Observer, warn
 from agentfsm.runtime.limits import count
 from agentfsm.runtime.run import Run
-from agentfsm.runtime.spec import function_name
+from agentfsm.runtime.spec import function_name, yields
 from agentfsm.store.operations import RunExists
 
 Conflict = Literal["supersede", "queue", "reject"]
@@ -47,7 +47,7 @@ class _Turn(Signal, Observer):
 
 def _check_call(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """In the background these errors would be logged without their text, after the run had replaced another."""
-    if inspect.isasyncgenfunction(agent) or inspect.isgeneratorfunction(agent):
+    if yields(agent):
         raise TypeError(f"The agent {function_name(agent)} yields. Give a function that does its work and returns.")
     try:
         inspect.signature(agent, follow_wrapped=False).bind(*args, **kwargs)

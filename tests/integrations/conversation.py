@@ -75,6 +75,18 @@ class Chat:
         await stopping
         return run
 
+    async def say_again_after_giving_up(self):
+        """In one run: a turn that its caller cancels while a request is held, and then another."""
+
+        async def impatient():
+            turn = asyncio.create_task(self.agent.turn("Refund order 42."))
+            await self.shop.payments.held.reached()
+            turn.cancel()
+            await asyncio.wait([turn])
+            return await self.agent.turn("Never mind.")
+
+        return await self.run().execute(impatient)
+
     def results(self):
         """What the model was last shown, as (tool, result) in the order of the calls."""
         history = self.model.requests[-1].history
@@ -88,6 +100,14 @@ class Chat:
         prompts = [message.text for message in self.model.requests[-1].history if message.role == "user"]
         assert "".join(prompts).count("Refund order 42.") == 1
         return self.results()
+
+
+def plain_only(test):
+    return pytest.mark.parametrize("stream", [False], ids=["plain"])(test)
+
+
+def kinds(run):
+    return [step.kind for step in run.outcome.steps]
 
 
 def steps(outcome, name):

@@ -510,15 +510,7 @@ async def test_its_own_abort_in_a_write(chat, payments, flow):
 async def test_a_timeout_around_the_runner_does_not_end_the_run(chat, payments):
     chat.use(chat.new(), [FIND, "It is slow."])
     payments.fail_next("hang", on="order")
-
-    async def impatient():
-        turn = asyncio.create_task(chat.agent.turn("Refund order 42."))
-        await payments.held.reached()
-        turn.cancel()
-        await asyncio.wait([turn])
-        return await chat.agent.turn("Never mind.")
-
-    assert await chat.run().execute(impatient) == "It is slow."
+    assert await chat.say_again_after_giving_up() == "It is slow."
     assert "interrupted" in dict(chat.results())["find_order"]
 
 

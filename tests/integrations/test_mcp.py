@@ -19,7 +19,7 @@ from agentfsm.integrations import mcp
 from agentfsm.integrations.openai_agents import guard as guard_agent
 from examples.loopback import Call, Payments
 from tests.integrations.adapters import openai_agents, openai_chat
-from tests.integrations.conversation import Chat
+from tests.integrations.conversation import Chat, kinds
 from tests.integrations.shop import FIND, REFUND, Shop
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
@@ -70,10 +70,6 @@ async def client(request, service, url):
     )
     async with Client(server, mode="legacy" if "older" in request.param else "auto") as client:
         yield client
-
-
-def kinds(run):
-    return [step.kind for step in run.outcome.steps]
 
 
 async def call(guarded, request, run=None):

@@ -17,7 +17,7 @@ from agentfsm.integrations.openai_agents import guard
 from examples.loopback import Call, Reply
 from tests.integrations import conversation
 from tests.integrations.adapters import openai_agents as adapter
-from tests.integrations.conversation import status, steps
+from tests.integrations.conversation import plain_only, status, steps
 from tests.integrations.shop import FIND, REFUND, until
 
 TO_BILLING = Call("transfer_to_billing")
@@ -46,10 +46,6 @@ async def chat(stream, model, payments):
     async with Chat(adapter.Agent, stream, model, payments) as chat:
         chat.build([])
         yield chat
-
-
-def plain_only(test):
-    return pytest.mark.parametrize("stream", [False], ids=["plain"])(test)
 
 
 def streamed_only(test):
@@ -177,15 +173,7 @@ async def test_a_stream_that_nobody_reads_ends_with_the_run(chat, payments):
 async def test_a_timeout_around_the_runner_does_not_end_the_run(chat, payments):
     chat.use(chat.new(), [FIND, "It is slow."])
     payments.fail_next("hang", on="order")
-
-    async def impatient():
-        turn = asyncio.create_task(chat.agent.turn("Refund order 42."))
-        await payments.held.reached()
-        turn.cancel()
-        await asyncio.wait([turn])
-        return await chat.agent.turn("Never mind.")
-
-    assert await chat.run().execute(impatient) == "It is slow."
+    assert await chat.say_again_after_giving_up() == "It is slow."
     assert "interrupted" in dict(chat.results())["find_order"]
 
 

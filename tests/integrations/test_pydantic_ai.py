@@ -39,7 +39,7 @@ from agentfsm.integrations.pydantic_ai import Guard
 from examples.loopback import Call, Reply
 from tests.integrations import conversation
 from tests.integrations.adapters import pydantic_ai as adapter
-from tests.integrations.conversation import status, steps
+from tests.integrations.conversation import kinds, plain_only, status, steps
 from tests.integrations.shop import FIND, READS, REFUND, until
 
 PROMPT = "Refund order 42."
@@ -73,14 +73,6 @@ async def chat(stream, model, payments):
     async with Chat(adapter.Agent, stream, model, payments) as chat:
         chat.build([])
         yield chat
-
-
-def plain_only(test):
-    return pytest.mark.parametrize("stream", [False], ids=["plain"])(test)
-
-
-def kinds(run):
-    return [step.kind for step in run.outcome.steps]
 
 
 # Ways to run it, and to get hold of the history

@@ -12,12 +12,13 @@ from typing import Any, Unpack
 from attrs import evolve
 
 from agentfsm.integrations.core.history import History, has_result
-from agentfsm.integrations.core.policy import Annotations, Policy, identity_of
+from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.decorators import as_step
 from agentfsm.runtime.errors import StepError
 from agentfsm.runtime.hosts import async_host
+from agentfsm.runtime.spec import identity_of
 from agentfsm.runtime.step import TOOL_CALL, ToolCall
 from agentfsm.runtime.write import Write
 

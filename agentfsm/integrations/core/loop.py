@@ -16,7 +16,7 @@ from agentfsm.runtime.decorators import spec_of
 from agentfsm.runtime.errors import StepError
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import THREAD, Host, async_host, drive, sync_host
-from agentfsm.runtime.spec import function_name, is_async
+from agentfsm.runtime.spec import function_name, is_async, yields
 
 Function = Callable[..., Any]
 
@@ -41,7 +41,7 @@ class Loop(ABC):
         )
         self._steps = {name: self._policy.tool(name, function) for name, function in _by_name(functions).items()}
         for name, step in self._steps.items():
-            if inspect.isgeneratorfunction(step) or inspect.isasyncgenfunction(step):
+            if yields(step):
                 raise TypeError(f"{name} is a generator, so a call would not run it. Have it return its result.")
         if unknown := sorted(self._policy.declared - self._steps.keys()):
             raise ValueError(f"{unknown[0]!r} is declared, but the tools are: {', '.join(self._steps)}.")

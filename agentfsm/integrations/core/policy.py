@@ -10,7 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.decorators import ModelOptions, ReadOptions, WriteOptions, as_step, spec_of
 from agentfsm.runtime.errors import NoActiveRun
-from agentfsm.runtime.spec import Spec, specify
+from agentfsm.runtime.spec import Spec, identity_of, specify
 from agentfsm.runtime.work import Work, current_work
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -118,13 +118,6 @@ class Policy:
             line = self._declaring.format(f"reads={{{json.dumps(name, ensure_ascii=False)}}}")
             spec.hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
         return spec
-
-
-def identity_of(function: object) -> str:
-    """Two agents may have different tools of one name. A call of one must never be answered with the other's result."""
-    while isinstance(function, partial):
-        function = function.func
-    return getattr(function, "__qualname__", "")
 
 
 def _tools(kind: StepKind, given: Any) -> dict[str, _Declared]:

@@ -20,6 +20,7 @@ from agentfsm.integrations.core import Call
 from agentfsm.integrations.core.framework import awaitable
 from agentfsm.integrations.google_adk.remote import is_mcp, mcp_tool, open_api_tool
 from agentfsm.integrations.google_adk.seam import Method
+from agentfsm.runtime.spec import yields
 
 _STEERING = {
     "transfer_to_agent",
@@ -35,7 +36,7 @@ _STEERING = {
 async def run_tool(call: Call, method: Method, tool: BaseTool, args: Any, context: Context, is_write: bool) -> Any:
     run = partial(method, args=args, tool_context=context)
     function, read_only = getattr(tool, "func", None), _changes_nothing_itself(tool)
-    if isinstance(tool, FunctionTool) and _is_adks(method) and not _is_generator(function):
+    if isinstance(tool, FunctionTool) and _is_adks(method) and not yields(function):
         stepped = copy(tool)
         stepped.func = awaitable(call, _taken(tool.func, args), function=function, read_only=read_only)
         return await run(stepped)
@@ -73,7 +74,3 @@ def _only_takes_steps(agent: BaseAgent) -> bool:
 
 def _is_adks(definition: object) -> bool:
     return definition.__module__.startswith("google.adk.")
-
-
-def _is_generator(function: Any) -> bool:
-    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
