@@ -22,7 +22,7 @@ def to_json(definition: Definition) -> str:
     """Everything but the guards' code, which `from_json` reads back."""
     data = {
         **attrs.asdict(definition, recurse=False),
-        "rows": [attrs.asdict(row) for row in definition.rows],
+        "rows": [attrs.asdict(row, filter=lambda _, value: bool(value)) for row in definition.rows],
         "guards": {name: description(guard) for name, guard in definition.guards.items()},
     }
     return json.dumps(data, indent=2, ensure_ascii=False, default=dict) + "\n"

@@ -8,9 +8,9 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
-from attrs import field, frozen
+from attrs import Converter, Factory, evolve, field, frozen
 
-from agentfsm.machine.validation import InvalidDefinition, validate
+from agentfsm.machine.validation import ALL_TOOLS, InvalidDefinition, validate
 
 if TYPE_CHECKING:
     import transitions
@@ -27,14 +27,36 @@ class Actor(StrEnum):
 
     CALLER = "caller"
     AGENT = "agent"
+    MODEL = "model"
     RUNTIME = "runtime"
     REVIEWER = "reviewer"
+
+
+class _MemberName(str):
+    """The name of an enum member that is no string itself. It is equal to the member as well as to the text."""
+
+    def __new__(cls, member: Enum) -> _MemberName:
+        return super().__new__(cls, member.name)
+
+    def __init__(self, member: Enum) -> None:
+        self._member = member
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._member or super().__eq__(other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)  # Whoever unpickles an outcome need not have the enum.
 
 
 def name_of(value: Name) -> str:
     """The text of a state or trigger: a `StrEnum` member stands for its value, any other member for its name."""
     if isinstance(value, Enum):
-        return value.value if isinstance(value, str) else value.name
+        return value.value if isinstance(value, str) else _MemberName(value)
     return value
 
 
@@ -59,7 +81,9 @@ def _texts(value: Names) -> tuple[str, ...]:
 def _actors(value: Names) -> tuple[Actor, ...]:
     for name in (names := _names(value)):
         if name not in list(Actor):
-            raise InvalidDefinition(f"by={name!r} is unknown. Use 'agent' (inside the run) or 'caller' (outside it).")
+            raise InvalidDefinition(
+                f"by={name!r} is unknown. Use 'agent' (code inside the run), 'caller' (code outside it) or 'model'."
+            )
     return tuple(map(Actor, names))
 
 
@@ -80,10 +104,52 @@ def _guards(value: Mapping[str, Guard] | Iterable[Guard]) -> Mapping[str, Guard]
     return MappingProxyType(dict(sorted(named.items())) if isinstance(value, set | frozenset) else named)
 
 
-def _rows(value: Iterable[Row]) -> tuple[Row, ...]:
+def _with_groups(convert: Callable[[Any, Any], Any]) -> Any:
+    """A converter that is also given the definition, whose states and groups are set by then."""
+    return Converter(convert, takes_self=True)
+
+
+def _states_named(name: str, definition: Definition) -> tuple[str, ...]:
+    """A state's name stands for that state, even if a group has the same name. Validation reports unknown names."""
+    if isinstance(name, str) and name not in definition.states and name in definition.groups:
+        return definition.groups[name]
+    return (name,)
+
+
+def _tools(value: Mapping[Any, Names], definition: Definition) -> Mapping[str, tuple[str, ...]]:
+    allowed: dict[str, tuple[str, ...]] = {}
+    for key, tools in _name_lists(value).items():
+        for state in _states_named(key, definition):
+            merged = dict.fromkeys((*allowed.get(state, ()), *tools))
+            allowed[state] = (ALL_TOOLS,) if ALL_TOOLS in merged else tuple(merged)
+    return MappingProxyType(allowed)
+
+
+def _instructions(value: Mapping[Any, str], definition: Definition) -> Mapping[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(text, str) for text in value.values()):
+        raise InvalidDefinition(f"instructions is a dict of texts, as in {{'triage': 'Be brief.'}}, not {value!r}.")
+    texts: dict[str, list[str]] = {}
+    for key, text in value.items():
+        for state in _states_named(name_of(key), definition):
+            texts.setdefault(state, []).append(text)
+    return MappingProxyType({state: "\n\n".join(paragraphs) for state, paragraphs in texts.items()})
+
+
+def _rows(value: Iterable[Row], definition: Definition) -> tuple[Row, ...]:
     if isinstance(value, set | frozenset) or not isinstance(value, Iterable):
         raise InvalidDefinition(f"rows are tried in order, so give them as a list, not as a {type(value).__name__}.")
-    return tuple(value)
+    return tuple(_without_groups(row, definition) if isinstance(row, Row) else row for row in value)
+
+
+def _without_groups(row: Row, definition: Definition) -> Row:
+    sources: list[str] = []
+    for name in row.source:
+        sources += [state for state in _states_named(name, definition) if state not in sources]
+    return row if tuple(sources) == row.source else evolve(row, source=sources)
+
+
+def _default_actors(row: Row) -> tuple[Actor, ...]:
+    return (Actor.RUNTIME,) if row.on or row.timed else (Actor.CALLER, Actor.AGENT)
 
 
 @frozen
@@ -95,9 +161,22 @@ class Row:
     dest: str | None = field(default=None, converter=_optional_name)
     guards: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
     unless: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
-    by: tuple[Actor, ...] = field(default=(Actor.CALLER, Actor.AGENT), converter=_actors, kw_only=True)
+    on: tuple[str, ...] = field(default=(), converter=_texts, kw_only=True)
+    """The row fires when one of these tools is known to have succeeded. Its guards read `facts.result`."""
+    after: float | None = field(default=None, kw_only=True)
+    """The row fires once the phase has lasted this many seconds."""
+    after_turns: int | None = field(default=None, kw_only=True)
+    """The row fires before the next model call, once the phase has had this many."""
+    by: tuple[Actor, ...] = field(default=Factory(_default_actors, takes_self=True), converter=_actors, kw_only=True)
+    """Who may fire it. By default that is the caller and the agent, but neither if the row fires by itself."""
+    description: str = field(default="", kw_only=True)
+    """When the row applies. For `by="model"`, the model reads this."""
     path: Literal["normal", "stop"] | None = field(default=None, kw_only=True)
     """How diagrams draw the row: the normal path bold, a stop dashed."""
+
+    @property
+    def timed(self) -> bool:
+        return self.after is not None or self.after_turns is not None
 
     @property
     def conditions(self) -> tuple[str, ...]:
@@ -121,13 +200,19 @@ class Definition:
     states: tuple[str, ...] = field(converter=_names)
     initial: str = field(converter=name_of)
     final: tuple[str, ...] = field(default=(), converter=_names)
-    rows: tuple[Row, ...] = field(converter=_rows)
+    groups: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
+    """Named sets of states. One given as a row's source, or as a key below, is replaced by its states."""
+    rows: tuple[Row, ...] = field(converter=_with_groups(_rows))  # type: ignore[misc]
     guards: Mapping[str, Guard] = field(default=(), converter=_guards, hash=False)
     """By name, or a list of functions, which go by their own names."""
-    tools: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
-    """The tools that a phase allows. A phase that isn't listed allows all."""
-    groups: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
-    """Named sets of states, which diagrams draw as boxes."""
+    tools: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_with_groups(_tools), hash=False)  # type: ignore[misc]
+    """The tools that each phase allows, or `"*"` for all."""
+    writes: tuple[str, ...] = field(default=(), converter=_texts)
+    """Which of the tools write, for diagrams to show."""
+    instructions: Mapping[str, str] = field(factory=dict, converter=_with_groups(_instructions), hash=False)  # type: ignore[misc]
+    """What the model is told in each phase."""
+    lasts: Literal["run", "conversation"] = "run"
+    """With `"conversation"`, a run begins in the phase where the conversation's last one left off."""
 
     def __attrs_post_init__(self) -> None:
         validate(self)
@@ -156,6 +241,21 @@ class Definition:
     def rows_for(self, state: str, trigger: str) -> list[Row]:
         """The rows that `trigger` may take from `state`, in the order in which they are tried."""
         return self._index.get((state, trigger), [])
+
+    def rows_from(self, state: str) -> list[Row]:
+        return [row for row in self.rows if state in row.source]
+
+    def allows(self, state: str, tool: str, *, write: bool) -> bool:
+        """Whether a tool may be called in a phase. Without `tools` all may, and in an unlisted end only reads."""
+        if (listed := self.tools.get(state)) is None:
+            return not (self.tools and write)
+        return tool in listed or ALL_TOOLS in listed
+
+    @cached_property
+    def tool_names(self) -> tuple[str, ...]:
+        """Each tool that the table names."""
+        lists = (*self.tools.values(), *(row.on for row in self.rows), self.writes)
+        return tuple(dict.fromkeys(tool for tools in lists for tool in tools if tool != ALL_TOOLS))
 
     @cached_property
     def _index(self) -> dict[tuple[str, str], list[Row]]:

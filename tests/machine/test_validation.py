@@ -1,11 +1,12 @@
 import functools
+import pickle
 import re
 from enum import Enum, StrEnum
 
 import pytest
 from attrs.exceptions import FrozenInstanceError
 
-from agentfsm import Definition, Row
+from agentfsm import Definition, Machine, Row, TransitionRefused
 from agentfsm.machine.validation import InvalidDefinition
 
 GO = Row("go", "a", "b")
@@ -67,6 +68,31 @@ BAD = {
     "both to pass and to fail": {"rows": [Row("go", "a", "b", guards="ok", unless="ok")]},
     "row 2 (a: go [ok] -> b) is never taken from 'a', since row 1": {"rows": [GO, GUARDED]},
     "row 2 (a: go -> b) is never taken": {"rows": [GO, GO]},
+    "lasts='chat' is unknown": {"lasts": "chat"},
+    "instructions names the unknown state 'c'": {"instructions": {"c": "Be brief."}},
+    "instructions is a dict of texts": {"instructions": {"a": ["Be brief."]}},
+    "unknown state 'aa'. Did you mean 'a'?": {"initial": "aa"},
+    "A group can't stand here": {"groups": {"g": ["b"]}, "rows": [Row("go", "a", "g")]},
+    "3 for a description": {"rows": [Row("go", "a", "b", description=3)]},
+    "after=0. Give a number of seconds": {"rows": [Row("go", "a", "b", after=0)]},
+    "after=nan": {"rows": [Row("go", "a", "b", after=float("nan"))]},
+    "after='5'": {"rows": [Row("go", "a", "b", after="5")]},
+    "after_turns=1.5. Give a whole number": {"rows": [Row("go", "a", "b", after_turns=1.5)]},
+    "after_turns=True": {"rows": [Row("go", "a", "b", after_turns=True)]},
+    "both on= and a time limit": {"rows": [Row("go", "a", "b", on="pay", after=1)]},
+    "but stays in its phase": {"rows": [GO, Row("nag", "a", after=1)]},
+    "has on='*'": {"rows": [Row("go", "a", "b", on="*")]},
+    "fires on 'refnd', which its phase doesn't allow. Did you mean 'refund'?": {
+        "tools": {"a": ["refund"]},
+        "rows": [Row("go", "a", "b", on="refnd")],
+    },
+    "writes names 'refnd', which no phase allows. Did you": {"tools": {"a": ["refund"]}, "writes": ["refnd"]},
+    "named 'hand over', which providers refuse": {"rows": [Row("hand over", "a", "b", by="model")]},
+    "a tool has that name already": {"tools": {"a": ["go"]}, "rows": [Row("go", "a", "b", by="model")]},
+    "row 2 (a: leave -> b) is never taken from 'a' on 'pay'": {
+        "rows": [Row("go", "a", "b", on="pay"), Row("leave", "a", "b", on="pay")]
+    },
+    "row 2 (a: go -> b) differs in on=": {"rows": [Row("go", "a", "b", on="pay", guards="ok"), GO]},
     "'c' is unreachable from 'a'": {"states": ["a", "b", "c"], "rows": [GO, Row("go", "c", "b")]},
     "'c', entered by row 2 (a: stray -> c), is a dead end": {
         "states": ["a", "b", "c", "d"],
@@ -106,6 +132,48 @@ def test_a_machine_without_an_end_may_cycle():
 def test_enum_members_stand_for_their_names(states):
     first, second = states
     assert define(states=states, initial=first, final=second, rows=[Row("go", first, second)]) == define()
+
+
+def test_a_phase_is_equal_to_the_member_that_it_was_given_as():
+    first, second = states = Enum("States", "a b")
+    initial, final = define(states=states).states
+    assert (initial, initial, {first: 1}[initial]) == (first, "a", 1)
+    assert initial != second and not (final != second)  # noqa: SIM202
+    assert pickle.loads(pickle.dumps(initial)) == "a"
+
+
+def test_a_group_stands_for_its_states():
+    definition = define(
+        states=["a", "b", "c"],
+        final="c",
+        groups={"open": ["a", "b"]},
+        rows=[GO, Row("quit", ["a", "open"], "c")],
+        tools={"open": ["find"], "b": ["find", "pay"]},
+        instructions={"open": "Be brief.", "b": "Pay."},
+    )
+    assert definition.rows[1].source == ("a", "b")
+    assert definition.tools == {"a": ("find",), "b": ("find", "pay")}
+    assert definition.instructions == {"a": "Be brief.", "b": "Be brief.\n\nPay."}
+
+
+@pytest.mark.parametrize(
+    ("tools", "state", "allowed"),
+    [
+        ({}, "b", ["find", "pay"]),
+        ({"a": "*"}, "a", ["find", "pay"]),
+        ({"a": ["pay"]}, "a", ["pay"]),
+        ({"a": "*"}, "b", ["find"]),
+        ({"a": "*", "b": []}, "b", []),
+    ],
+)
+def test_what_a_phase_allows(tools, state, allowed):
+    assert [tool for tool in ("find", "pay") if define(tools=tools).allows(state, tool, write=tool == "pay")] == allowed
+
+
+@pytest.mark.parametrize("cause", [{"on": "pay"}, {"after": 0.5}, {"after_turns": 2}])
+def test_a_row_that_fires_by_itself_is_not_for_the_agent_to_fire(cause):
+    with pytest.raises(TransitionRefused, match="not by the agent"):
+        Machine(define(rows=[Row("go", "a", "b", **cause)])).fire("go", by="agent")
 
 
 def test_a_definition_is_a_frozen_value():
