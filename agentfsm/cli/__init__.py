@@ -2,7 +2,7 @@
 
 import typer
 
-from agentfsm.cli import check, diagram, review, run, runs
+from agentfsm.cli import check, diagram, review, run, runs, show
 
 app = typer.Typer(
     help="Run, stop, review and draw agents.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run.run, run.resume, runs.runs, runs.show, runs.cancel, review.review, review.resolve, runs.prune):
+for command in (run.run, run.resume, runs.runs, show.show, runs.cancel, review.review, review.resolve, runs.prune):
     app.command()(command)
 app.command()(diagram.diagram)
 app.command()(diagram.diff)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from agentfsm.cli.errors import refuse
-from agentfsm.cli.loading import load
+from agentfsm.cli.loading import is_module_name, load
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.run import RUN
 from agentfsm.machine.step import STEP
@@ -40,12 +40,13 @@ def definition(target: str) -> Definition:
 
 
 def find(target: str) -> Any:
-    """What `run`, `step`, `FILE.py:NAME` or the path of a JSON export stands for."""
+    """What `run`, `step`, `FILE.py:NAME`, `module:NAME` or the path of a JSON export stands for."""
     from agentfsm.diagram.export import from_json
 
     if target in BUILT_IN:
         return BUILT_IN[target]
-    if ".py:" in f"{target.lower()}:":
+    module, _, name = target.partition(":")
+    if ".py:" in f"{target.lower()}:" or (is_module_name(module) and name.isidentifier()):
         try:
             with redirect_stdout(sys.stderr):  # What the file prints is no part of a diagram.
                 return load(target)
@@ -63,7 +64,9 @@ def find(target: str) -> Any:
 
 def diagram(
     target: Annotated[str | None, typer.Argument(help=f"{_TARGET}. By default run, and for a folder step too.")] = None,
-    format: Annotated[Format | None, typer.Option("--format", "-f", help="By default the file's, or dot.")] = None,
+    format: Annotated[
+        Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By default the file's, or dot.")
+    ] = None,
     output: Annotated[str | None, typer.Option("--output", "-o", help="A file, or FOLDER/ for every format.")] = None,
     check: Annotated[
         str | None, typer.Option(help="Write nothing, and exit 1 if this file or folder is stale.")
@@ -110,7 +113,9 @@ def diagram(
 def diff(
     old: Annotated[str, typer.Argument(help=_TARGET)],
     new: Annotated[str, typer.Argument(help=_TARGET)],
-    format: Annotated[Format | None, typer.Option("--format", "-f", help="By default the file's, or markdown.")] = None,
+    format: Annotated[
+        Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By default the file's, or markdown.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file.")] = None,
 ) -> None:
     """List or draw what changed between two machines. Exit 1 if they differ."""

@@ -1,4 +1,4 @@
-"""Finds the object that `FILE.py:NAME` stands for."""
+"""Finds the object that `FILE.py:NAME` or `module:NAME` stands for."""
 
 import importlib.util
 import sys
@@ -18,7 +18,7 @@ from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.run import Run
 
 _AGENTS_MODULES: dict[Path, ModuleType] = {}
-"""What came with the agent. Phases from a second copy of such a file would guard other state than the agent's."""
+"""The modules that the agent's import loaded, by file. `--phases` reuses them, so its guards see the agent's state."""
 
 
 class _Interceptor(Observer):
@@ -32,7 +32,7 @@ class _Interceptor(Observer):
 
 
 def load_agent(target: str) -> Any:
-    """A file that runs its agent as it is imported would make each write there, and again under the command."""
+    """Refuses a file that runs its agent as it is imported: it would make each write then, and again afterwards."""
     interceptor = _Interceptor()
 
     def check() -> None:
@@ -57,13 +57,14 @@ def load_agent(target: str) -> Any:
 def load(target: str, check: Callable[[], None] = lambda: None) -> Any:
     """`check` follows the import, whether or not that has failed, and its refusal comes first."""
     file, _, name = target.rpartition(":")
-    if not file.lower().endswith(".py") or not name:
-        refuse(f"{target!r} doesn't name anything in a file. Write FILE.py:NAME, such as agent.py:main.")
+    is_file = file.lower().endswith(".py")
+    if not name or not (is_file or is_module_name(file)):
+        refuse(f"{target!r} doesn't name anything. Write FILE.py:NAME or module:NAME, such as agent.py:main.")
     path = Path(file).resolve()
-    if not path.is_file():
+    if is_file and not path.is_file():
         refuse(f"There is no file {file}.")
     try:
-        module = _AGENTS_MODULES.get(path) or _import_from_package(path) or _run_as_script(path)
+        module = _import_file(path) if is_file else _import_module(file)
     except (Exception, SystemExit) as error:
         check()
         if isinstance(error, InvalidDefinition | SyntaxError | ImportError):
@@ -76,6 +77,20 @@ def load(target: str, check: Callable[[], None] = lambda: None) -> Any:
         public = ", ".join(k for k, v in vars(module).items() if not (k.startswith("_") or isinstance(v, ModuleType)))
         refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")
     return getattr(module, name)
+
+
+def is_module_name(word: str) -> bool:
+    return all(map(str.isidentifier, word.split(".")))
+
+
+def _import_module(name: str) -> ModuleType:
+    """From the current folder or what is installed, as under `python -m`."""
+    sys.path.insert(0, str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    return _AGENTS_MODULES.get(path) or _import_from_package(path) or _run_as_script(path)
 
 
 def _import_from_package(path: Path) -> ModuleType | None:

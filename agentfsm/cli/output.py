@@ -1,18 +1,17 @@
-"""Tables, times and JSON, as the commands print them."""
+"""Tables, notices and JSON, as the commands print them."""
 
 import json
-from collections.abc import Iterable, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
+from agentfsm.machine.account import Notice
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.text import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _EFFECT_FIELDS = ("idempotency_key", "tool_name", "subject", "status", "run_id", "step_id", "conversation", "sent_at")
 
 
@@ -37,24 +36,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def labelled(*mappings: Mapping[str, object]) -> list[str]:
+    return [f"  {label:<13} {value}" for mapping in mappings for label, value in mapping.items()]
 
 
-def ago(at: float, now: float) -> str:
-    seconds = max(0.0, now - at)
-    unit, size = next(((unit, size) for unit, size in _UNITS if seconds >= 2 * size), ("s", 1))
-    return f"{seconds // size:.0f} {unit} ago"
+def notice_lines(notice: Notice) -> list[str]:
+    return [notice.text, *labelled(notice.facts, notice.commands)]
 
 
-def moment(at: float) -> str:
-    return f"{datetime.fromtimestamp(at).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+def say_paragraphs(*paragraphs: Sequence[str]) -> None:
+    say(*[line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:])
 
 
 def effect_data(effect: Effect) -> dict[str, Any]:
     """Without its result, which is a payload, and the ledger's bookkeeping."""
     return {name: getattr(effect, name) for name in _EFFECT_FIELDS}
-
-
-def write_of(effect: Effect) -> str:
-    return effect.tool_name if effect.subject is None else f"{effect.tool_name} for {effect.subject}"

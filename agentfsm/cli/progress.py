@@ -6,12 +6,12 @@ from math import ceil, inf
 
 import typer
 
-from agentfsm.cli.output import count
 from agentfsm.cli.screen import Screen
+from agentfsm.machine.account import REPLAYED
 from agentfsm.machine.records import Record
 from agentfsm.machine.run import ENDS, WORKING
 from agentfsm.machine.step import OPEN_STATUSES
-from agentfsm.machine.text import printable
+from agentfsm.machine.text import counted, printable
 from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.run import Run
 from agentfsm.runtime.step import Step
@@ -23,11 +23,6 @@ _COLOURS = {
     **dict.fromkeys(("max_turns", "over_budget", "skipped"), "yellow"),
     **dict.fromkeys(("failed", "effect_uncertain"), "red"),
 }
-
-
-def is_news(record: Record) -> bool:
-    """Whether a row of a run or its phases says more than that a step has started or ended."""
-    return record.machine == "phase" or (record.dest not in WORKING and record.dest != record.source)
 
 
 class Progress(Observer):
@@ -70,14 +65,14 @@ class Progress(Observer):
         if record.machine == "phase":
             return f"phase {record.source} -> {record.dest} ({record.trigger})"
         if record.machine == "run" and record.run_id == self._run.id:
-            return record.trigger if is_news(record) else None
+            return None if record.dest in (*WORKING, record.source) else record.trigger
         if record.machine == "run":
             return f"child run {record.run_id} {record.dest}" if record.dest in ENDS else None
         if record.trigger == "start":
             left = "" if self._screen.is_live else self._time_left()
             return f"{record.tool_name} started{left and f', {left}'}"
         if record.trigger == "replay":
-            return f"{record.tool_name} replayed, not sent again"
+            return f"{record.tool_name} {REPLAYED}"
         if record.source == "effect_uncertain":
             return f"{record.tool_name} {record.effect_status}"
         return None if record.dest in OPEN_STATUSES else f"{record.tool_name} {record.dest}"
@@ -95,7 +90,7 @@ class Progress(Observer):
 
     def _status(self) -> str:
         steps = ", ".join(dict.fromkeys(self._open.copy().values()))
-        parts = [self._run.state, self._time_left(), count(self._turns, "turn"), steps]
+        parts = [self._run.state, self._time_left(), counted(self._turns, "turn"), steps]
         return self._styled(printable(" | ".join(filter(None, parts))), "cyan")
 
     def _time_left(self) -> str:

@@ -1,39 +1,40 @@
 """The `review` and `resolve` commands."""
 
 import json
+from functools import partial
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from agentfsm.cli.errors import refuse
-from agentfsm.cli.output import AsJson, ago, count, effect_data, moment, say, say_json, write_of
+from agentfsm.cli.output import AsJson, effect_data, notice_lines, say, say_json, say_paragraphs
 from agentfsm.cli.stores import DEFAULT_STORE, Place, checked, command, only, opened
+from agentfsm.machine.account import doubt, write_of
 from agentfsm.machine.effects import Applied, NotApplied
+from agentfsm.machine.text import counted
 from agentfsm.runtime import review as reviewer
-from agentfsm.store import operations
+
+WAITING = 1
+"""The exit code of `review --check` while a write awaits a verdict."""
 
 
-def review(place: Place = DEFAULT_STORE, as_json: AsJson = False) -> None:
+def review(
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is one, for alerts.")] = False,
+    place: Place = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
     """List the writes that may or may not have happened."""
-    with opened(place) as store, store.transaction(write=False) as tx:
-        effects, now = operations.awaiting_review(tx), tx.now
+    with opened(place) as store:
+        effects = reviewer.uncertain(store)
     if as_json:
-        return say_json([effect_data(effect) for effect in effects])
-    if not effects:
-        return say("Nothing is uncertain.")
-    lines = [f"{count(len(effects), 'write')} may or may not have happened. Ask the service, by key or subject."]
-    for effect in effects:
-        key, conversation = effect.idempotency_key, effect.conversation
-        lines += [
-            "",
-            write_of(effect),
-            f"  Key          {key}",
-            f"  Sent         {moment(effect.sent_at)} ({ago(effect.sent_at, now)})",
-            f"  Run          {effect.run_id}" + ("" if conversation is None else f", in conversation {conversation}"),
-            f"  If it did    {command(place, 'resolve', key, '--applied')}",
-            f"  If not       {command(place, 'resolve', key, '--not-applied')}",
-        ]
-    return say(*lines)
+        say_json([effect_data(effect) for effect in effects])
+    elif not effects:
+        say("Nothing is uncertain.")
+    else:
+        heading = f"{counted(len(effects), 'write')} may or may not have happened. Ask the service, by key or subject."
+        say_paragraphs([heading], *(notice_lines(doubt(effect, partial(command, place))) for effect in effects))
+    if check and effects:
+        raise typer.Exit(WAITING)
 
 
 def resolve(
@@ -51,9 +52,10 @@ def resolve(
     if not_applied and result is not None:
         refuse("A write that was not applied has no result. Leave out --result.")
     verdict = Applied(None if result is None else _parsed(result)) if applied else NotApplied()
+    key = checked("KEY", key.strip().lower())  # Keys are hexadecimal, and are often pasted from a service's page.
     with opened(place) as store:
         with store.transaction(write=False) as tx:
-            key = only([effect.idempotency_key for effect in tx.unresolved(prefix=checked("KEY", key))], key)
+            key = only([effect.idempotency_key for effect in tx.unresolved(prefix=key)], key)
             if tx.effect(key) is None:  # A short key finds only what is unresolved, so it may be settled already.
                 refuse(f"No unresolved write has a key that starts with {key!r}. See: {command(place, 'review')}")
         effect = reviewer.resolve(key, verdict, store, by=by and checked("--by", by))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -10,6 +9,7 @@ from typing import Annotated
 import typer
 
 from agentfsm.cli.errors import refuse
+from agentfsm.machine.account import plain_command
 from agentfsm.runtime.spec import text
 from agentfsm.store import is_address, open_store
 from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
@@ -54,7 +54,7 @@ def command(place: str, *words: str) -> str:
     """A line to paste, which uses the same store. A URL may hold a password, so it is left for the user to fill in."""
     if place != (os.environ.get(_VARIABLE) or DEFAULT_STORE):
         words = (*words, "--store", "URL" if is_address(place) else place)
-    return shlex.join(("agentfsm", *words))
+    return plain_command(*words)
 
 
 def checked(name: str, value: str) -> str:
@@ -75,8 +75,13 @@ def only(matches: Sequence[str], given: str) -> str:
 
 
 def full_id(tx: Transaction, given: str, *, to_change: bool) -> str:
-    """With `to_change`, only a random id may be shortened: job-1, which has yet to start, is not job-10."""
+    """Stray space is ignored, and so are capitals in a random id.
+
+    With `to_change`, only a random id may be shortened: job-1, which has yet to start, is not job-10.
+    """
     if tx.run(checked("ID", given)) is not None:
         return given
-    ids = [run.id for run in tx.runs(prefix=given, limit=_MOST_NAMED + 1)]
-    return only([each for each in ids if not to_change or _RANDOM_ID.fullmatch(each)], given)
+    given = checked("ID", given.strip())
+    ids = [run.id for prefix in {given, given.lower()} for run in tx.runs(prefix=prefix, limit=_MOST_NAMED + 1)]
+    named = [id for id in ids if id == given or (id.startswith(given) and not to_change) or _RANDOM_ID.fullmatch(id)]
+    return only(named, given)

@@ -10,25 +10,38 @@ import typer
 
 from agentfsm.cli.errors import refuse
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, None: 1}
-_TIME = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(ms|s|m|min|h|d)?")
+_UNITS = {
+    0.001: "ms msec millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+    604800: "w week weeks",
+}
+_SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
+_NUMBER = r"\d{1,9}(?:\.\d*)?|\.\d+"
+_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)[\s,]*")
 _WRAPPER = re.compile(r"Optional\[(.*)\]|Annotated\[([^,]*),.*\]", re.DOTALL)
 
 
 def time_span(word: str) -> float:
-    match = _TIME.fullmatch(word)
-    if match is None:
-        raise typer.BadParameter(f"{word!r} is not a time. Write it like 30, 500ms, 90s, 5m, 2h or 7d.")
-    return float(match[1]) * _SECONDS[match[2]]
+    """Seconds, or numbers that each have a unit, such as `1h30m` or `7 days`."""
+    text = word.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    parts = _PART.findall(text)
+    if not parts or _PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
+        raise typer.BadParameter(f"{word!r} is not a time. Write it like 30, 500ms, 90s, 1h30m or '7 days'.")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def time_limit(word: str) -> float | None:
-    return None if word.lower() == "none" else time_span(word)
+    return None if word.strip().lower() == "none" else time_span(word)
 
 
 def age(word: str) -> float:
     seconds = time_span(word)
-    if seconds and not word[-1].isalpha():  # Whoever means 30 days must not lose all but the last 30 seconds.
+    if seconds and not _PART.search(word.lower()):  # Whoever means 30 days must not lose all but the last 30 seconds.
         raise typer.BadParameter(f"{word} has no unit. Write {word}d for days, or use h, m or s.")
     return seconds
 

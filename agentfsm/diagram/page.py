@@ -1,27 +1,28 @@
-"""One run as a page that needs no script, server or other file. Like the journal, it holds no payloads."""
+"""One run as a page that needs no script, server or other file. Its words are the run's `Account`."""
 
 from __future__ import annotations
 
 import html
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
+from itertools import groupby
 from string import Template
 
 from agentfsm.diagram.dot import dot_of
 from agentfsm.diagram.formats import picture_of
 from agentfsm.diagram.moves import Mark
 from agentfsm.diagram.render import RendererMissing, svg_of
+from agentfsm.machine.account import Account, Attempt, Entry, Notice
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import Record
 from agentfsm.machine.run import RUN
-from agentfsm.machine.step import OPEN_STATUSES
-from agentfsm.machine.text import printable
+from agentfsm.machine.text import counted, printable
 
-_STOPS = {row.id for row in RUN.rows if row.path == "stop"}
 _MOST_NUMBERS = 5
+_MOST_UNFOLDED = 12
+"""A longer stretch of model calls and reads that went well is folded, so that it doesn't bury the rest."""
 
 
 def escape(value: object) -> str:
@@ -41,40 +42,80 @@ def run_page(
     run_id: str | None = None,
     phases: Definition | None = None,
 ) -> str:
-    """The path that the run took, its steps in time, and its effects. `records` are in the journal's order.
+    """Why a run stopped, its writes, its steps in time and the path that it took. `records` are in the journal's order.
 
     They may hold its children's too. Without `run_id`, the page is of the run that moved last: the root, once it ends.
     """
-    journal = list(records)
-    if not journal:
-        raise ValueError("A run's page needs at least one record, and this run has none.")
-    first = journal[0]
-    run_id = run_id or next((record for record in reversed(journal) if record.machine == "run"), first).run_id
-    path, phase_path = ([r for r in journal if (r.machine, r.run_id) == (m, run_id)] for m in ("run", "phase"))
-    state, reason = (path[-1].dest, path[-1].stop_reason) if path else (RUN.initial, None)
-    # A reviewer's verdict may come days later, and would squash the timeline.
-    end = max(record.at for record in (journal if state not in RUN.final else path))
-    began = f"{datetime.fromtimestamp(first.at, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    summary = [f"Stop reason: {reason}." if reason else "", "" if state in RUN.final else "It has not ended."]
-    phase_diagram = _diagram(phases, phase_path) if phases else ""
+    return account_page(Account.of(records, effects, run_id), phases)
+
+
+def account_page(account: Account, phases: Definition | None = None) -> str:
+    path, phase_path, attempts = account.path("run"), account.path("phase"), account.attempts
     return Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
-        id=escape(run_id),
-        state=escape(state),
-        summary=escape(f"Began {began}, {end - first.at:.3f} s recorded. {' '.join(filter(None, summary))}"),
-        diagram=_diagram(RUN, path) + phase_diagram,
-        timeline=_timeline(journal, [record for record in path if record.row in _STOPS], end),
-        effects=table(
-            ["Tool", "Subject", "Status", "Idempotency key"],
-            ([effect.tool_name, effect.subject, effect.status, effect.idempotency_key] for effect in effects),
-        ),
-        path=_path(path, first.at),
-        phases=f'<section id="phases"><h2>Phases</h2>{_path(phase_path, first.at)}</section>' if phase_path else "",
+        title=escape(account.title),
+        why=escape(account.why),
+        doubts="".join(map(_doubt, account.doubts)),
+        facts=_labelled(account.facts, account.next_commands),
+        writes=table(["Write", "Status", "Key"], account.writes),
+        steps="".join(_timeline(attempt, titled=len(attempts) > 1) for attempt in attempts) or "<p>None.</p>",
+        paths=_path("path", "run's table", path) + _path("phases", "phases", phase_path),
+        diagrams=_diagram(RUN, path) + (_diagram(phases, phase_path) if phases else ""),
     )
 
 
-def _path(path: list[Record], start: float) -> str:
-    rows = ([f"#{number}", f"{r.at - start:.3f} s", r.source, r.row] for number, r in enumerate(path, 1))
-    return table(["", "At", "From", "Row"], rows)
+def _doubt(notice: Notice) -> str:
+    return f'<div class="doubt"><h2>{escape(notice.text)}</h2>{_labelled(notice.facts, notice.commands)}</div>'
+
+
+def _labelled(facts: Mapping[str, object], commands: Mapping[str, str]) -> str:
+    values = {label: escape(fact) for label, fact in facts.items()}
+    values |= {label: f"<code>{escape(command)}</code>" for label, command in commands.items()}
+    return "<dl>" + "".join(f"<dt>{escape(label)}</dt><dd>{value}</dd>" for label, value in values.items()) + "</dl>"
+
+
+def _folded(summary: str, content: str, attributes: str = "") -> str:
+    return f"<details{attributes}><summary>{escape(summary)}</summary>{content}</details>"
+
+
+def _timeline(attempt: Attempt, *, titled: bool) -> str:
+    """Each attempt has a scale of its own, since days may lie between them."""
+    stops = [entry for entry in attempt.entries if entry.kind == "stop"]
+    lines = "".join(f'<i style="left:{_percent(stop.at, attempt)}"></i>' for stop in stops)
+    parts = [f"<h3>{escape(attempt.title)}</h3>"] if titled else []
+    for routine, group in groupby(attempt.entries, _is_routine):
+        rows = [_row(entry, attempt, lines) for entry in group]
+        if routine and len(rows) > _MOST_UNFOLDED:
+            rows[2:-2] = [_folded(f"{len(rows) - 4:,} more model calls and reads that succeeded", "".join(rows[2:-2]))]
+        parts += rows
+    return "".join(parts)
+
+
+def _is_routine(entry: Entry) -> bool:
+    return entry.kind in ("model", "read") and entry.status == "succeeded"
+
+
+def _row(entry: Entry, attempt: Attempt, stop_lines: str) -> str:
+    kind = entry.kind if entry.child is None else f"{entry.kind} in child {entry.child}"
+    extent = f"left:{_percent(entry.at, attempt)};width:{_percent(entry.seconds or 0, attempt)}"
+    time = f"at {entry.at:.2f} s" if entry.seconds is None else f"{entry.seconds:.2f} s"
+    return (
+        f'<div class="entry" data-kind="{escape(entry.kind)}" data-status="{escape(entry.status)}">'
+        f'<span class="name">{escape(entry.name)} <small>{escape(kind)}</small></span>'
+        f'<span class="lane"><b style="{extent}"></b>{stop_lines}</span>'
+        f'<span class="time">{time}</span><span class="result">{escape(entry.result)}</span></div>\n'
+    )
+
+
+def _percent(seconds: float, attempt: Attempt) -> str:
+    return f"{min(seconds / attempt.seconds, 1) if attempt.seconds > 0 else 0:.2%}"
+
+
+def _path(id: str, through: str, path: list[Record]) -> str:
+    if not path:
+        return ""
+    rows = ([f"#{number}", f"{r.at - path[0].at:.3f} s", r.source, r.row] for number, r in enumerate(path, 1))
+    summary = f"{counted(len(path), 'row')} taken in the {through}"
+    return _folded(summary, table(["", "At", "From", "Row"], rows), f' id="{id}"')
 
 
 def _diagram(definition: Definition, path: list[Record]) -> str:
@@ -99,31 +140,3 @@ def _shortened(labels: list[str]) -> str:
     if len(labels) <= _MOST_NUMBERS:
         return " ".join(labels)
     return f"{labels[0]} {labels[1]} … {labels[-1]} ({len(labels)} times)"
-
-
-def _timeline(journal: list[Record], stops: list[Record], end: float) -> str:
-    start = journal[0].at
-
-    def percent(at: float) -> float:
-        return round(100 * min(max((at - start) / (end - start), 0), 1), 2) if end > start else 0
-
-    steps = defaultdict(list)
-    for record in journal:
-        if record.machine == "step":
-            steps[record.run_id, record.step_id].append(record)
-    lines = "".join(f'<i class="stop" style="left:{percent(stop.at)}%"></i>' for stop in stops)
-    rows = []
-    for history in steps.values():
-        begin, last = history[0].at, history[-1]
-        finish = next((record.at for record in history if record.dest not in OPEN_STATUSES), end)
-        ending = " → ".join(record.dest for record in history if record.dest not in OPEN_STATUSES) or last.dest
-        verdict = f" (by {last.by})" if last.by else ""
-        extent = f"left:{percent(begin)}%;width:{max(percent(finish) - percent(begin), 0):.2f}%"
-        rows.append(
-            f"<tr><td>{escape(last.tool_name)} <small>{escape(last.kind)}</small></td>"
-            f'<td class="lane"><b class="bar {escape(last.dest)}" style="{extent}"></b>{lines}</td>'
-            f"<td>{finish - begin:.3f} s</td><td>{escape(ending + verdict)}</td></tr>\n"
-        )
-    moments = ", ".join(f"{stop.trigger} at {stop.at - start:.3f} s" for stop in stops)
-    caption = f'<p class="stops">Dashed: {escape(moments)}</p>' if stops else ""
-    return (f"<table>{''.join(rows)}</table>" if rows else "<p>None.</p>") + caption

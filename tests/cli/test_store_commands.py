@@ -42,12 +42,12 @@ def age(cli, run_id, seconds):
 def test_the_printed_commands_lead_from_an_uncertain_write_to_the_answer(cli, fault, label, more, answer, sent):
     err = lose_a_reply(cli, fault=fault, options="--id job --store 'my runs.db'").err
     review, resume = re.findall(r"To \w+ it: agentfsm (.*)", err)
-    listed = cli(review).out
-    assert "pay for 42" in listed and cli.payments.keys[0] in listed and " s ago" in listed
+    listed = cli(f"{review} --check", 1).out
+    assert "pay for 42" in listed and cli.payments.keys[0] in listed
 
     cli(re.search(f"{label} +agentfsm (.*)", listed)[1] + f" {more}")
 
-    assert cli(review).out == "Nothing is uncertain.\n"
+    assert cli(f"{review} --check").out == "Nothing is uncertain.\n"
     assert cli(resume.replace("ARGS", "42")).out == f"{answer}\n"
     assert cli.payments.keys == [cli.payments.refunds[0]["key"]] * sent
     cli.env["AGENTFSM_STORE"] = "my runs.db"
@@ -81,7 +81,7 @@ def test_a_verdict_is_checked_and_cannot_be_reversed(cli):
     assert "--result is not JSON" in cli.refusal(f"resolve {key} --applied --result re_1")
     assert "NaN is no JSON value" in cli.refusal(f"resolve {key} --applied --result [NaN]")
     assert "No unresolved write has a key that starts with 'zz'" in cli.refusal("resolve zz --applied")
-    assert cli(f"resolve {key} --applied --by ops --json").data["status"] == "confirmed"
+    assert cli(f"resolve ' {key.upper()} ' --applied --by ops --json").data["status"] == "confirmed"
     assert "it is confirmed" in cli.refusal(f"resolve {cli.payments.keys[0]} --not-applied")
     assert "result can't be changed" in cli.refusal(f"resolve {cli.payments.keys[0]} --applied --result 7")
     cli(f"resolve {cli.payments.keys[0]} --applied")
@@ -97,6 +97,9 @@ def test_a_write_whose_process_was_killed_comes_up_for_review_only_then(cli):
     age(cli, "job", 60)
     assert [effect["idempotency_key"] for effect in cli("review --json").data] == cli.payments.keys
     assert "(owner lost)" in cli("runs").out
+    shown, page = cli("show job").out, cli("show job --html").out
+    for words in ("(owner lost)", "has gone silent", "May have happened: pay for 42", "agentfsm resume job"):
+        assert words in shown and words in page
     assert "ended: effect_uncertain" in cli("cancel job --wait").out
 
 
@@ -107,7 +110,14 @@ def test_cancel_stops_a_run_in_another_process(cli, resumable):
     ended = cli(f"cancel {run['id'][:6]} --wait --json" + " --resumable" * resumable).data
     assert (ended["id"], ended["state"], ended["resumable"]) == (run["id"], "cancelled", resumable)
     assert process.finish().returncode == 3
-    cli(f"resume {run['id'][:6]} agents.py:echo hi", 0 if resumable else 2)
+    cli(f"resume '{run['id'][:6].upper()} ' agents.py:echo hi", 0 if resumable else 2)
+
+
+def test_cancel_says_when_it_has_made_an_end_final(cli):
+    cli("run agents:loop --id job --max-turns 0", 5)
+    assert "Nothing has changed" in cli("cancel job --resumable").out
+    assert "can no longer be resumed" in cli("cancel job").out
+    assert "Nothing has changed" in cli("cancel job").out
 
 
 def test_cancel_before_the_start_does_not_hit_a_run_with_a_longer_name(cli):
@@ -136,7 +146,7 @@ def test_a_phase_survives_a_resume(cli):
 def test_runs_are_listed_filtered_and_found_by_the_start_of_an_id(cli):
     states = {"abc1": "completed", "abc2": "failed", "xyz": "failed"}
     put(cli, *(StoredRun(id=id, state=state, created_at=at) for at, (id, state) in enumerate(states.items())))
-    assert [run["id"] for run in cli("runs --state failed --json").data] == ["xyz", "abc2"]
+    assert [run["id"] for run in cli("runs --state FAILED --json").data] == ["xyz", "abc2"]
     process = cli("runs --limit 2")
     assert [line.split()[0] for line in process.out.splitlines()] == ["ID", "xyz", "abc2"]
     assert "raise --limit" in process.err
@@ -163,7 +173,7 @@ def test_prune_removes_old_runs_and_nothing_unresolved(cli):
     for run_id in ("job", "old"):
         age(cli, run_id, 40 * DAY)
     assert "has no unit" in cli.refusal("prune --older-than 30")
-    assert cli("prune --older-than 50d --json").data == {"removed": 0}
+    assert cli("prune --older-than '7 weeks, 1 Day' --json").data == {"removed": 0}
     assert cli("prune").out == "Removed 1 run.\n"
     assert {run["id"] for run in cli("runs --json").data} == {"job", "new"}
     assert len(fsm.uncertain(cli.store())) == 1
@@ -173,3 +183,7 @@ def test_prune_removes_old_runs_and_nothing_unresolved(cli):
 def test_the_wrong_folder_does_not_pass_for_an_empty_store(cli, line):
     assert "There is no store at .agentfsm/runs.db" in cli.refusal(line)
     assert not (cli.folder / ".agentfsm").exists()
+
+
+def test_a_module_and_a_format_in_capitals_are_understood(cli):
+    assert "triage --> paying" in cli("diagram agents:FLOW --format MERMAID").out

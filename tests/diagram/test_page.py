@@ -88,12 +88,17 @@ def test_the_rows_taken_are_numbered_on_the_diagram(page, show):
 
 def test_the_timeline_puts_the_stop_inside_the_write(page, show):
     show(cut_off_in_a_write())
-    write = page.locator("#steps tr").last
-    lane, bar, stop = (write.locator(part).bounding_box() for part in (".lane", ".bar", ".stop"))
+    write = page.locator(".entry[data-kind=write]")
+    lane, bar, stop = (write.locator(part).bounding_box() for part in (".lane", "b", "i"))
     places = [(x - lane["x"]) / lane["width"] for x in (bar["x"], stop["x"], bar["x"] + bar["width"])]
     assert places == pytest.approx([0.5, 0.9, 1], abs=0.01)
-    assert "effect_uncertain → succeeded (by support)" in write.inner_text()
-    assert "cancel at 9.000 s" in page.locator("#steps").inner_text()
+    assert "effect_uncertain → confirmed by support" in write.inner_text()
+    assert page.locator("[data-kind=stop] > *").all_inner_texts() == [
+        "cancel stop",
+        "",
+        "at 9.00 s",
+        "It was cancelled.",
+    ]
 
 
 def test_names_stay_text_and_results_stay_out(page, show):
@@ -101,7 +106,7 @@ def test_names_stay_text_and_results_stay_out(page, show):
     effect = Effect(idempotency_key="k1", tool_name=name, subject=name, result='"card 4242"')
     show([evolve(record, run_id=name) for record in cut_off_in_a_write(name)], [effect])
     assert page.locator("img").count() == 0
-    assert page.locator("#effects td").all_inner_texts() == [name, name, "in_flight", "k1"]
+    assert page.locator("#writes td").all_inner_texts() == [f"{name} for {name}", "in_flight", "k1"]
     assert "card 4242" not in page.content()
 
 
@@ -112,7 +117,7 @@ def test_a_long_run_that_has_not_ended(page, show):
     show(journal.records[:-2])
     assert "#1 #3 … #99 (50 times)" in page.locator("svg").text_content()
     assert "It has not ended." in page.inner_text("body")
-    assert page.locator("#steps td").last.inner_text() == "running"
+    assert page.locator(".result").last.inner_text() == "running"
 
 
 def test_phases_children_and_rows_of_an_older_table(page, show):
@@ -122,13 +127,13 @@ def test_phases_children_and_rows_of_an_older_table(page, show):
     assert page.title() == "Run r1: effect_uncertain"
     assert page.locator("#support-review.marked").count() == 1
     assert page.locator("#support-refunding.marked").count() == 0
-    assert "gone" in page.inner_text("#path")
+    assert "gone" in page.text_content("#path")
 
 
 def test_without_graphviz_the_page_lacks_only_the_diagram(page, show, no_graphviz):
     show(cut_off_in_a_write())
     assert "agentfsm[render]" in page.inner_text("#diagram")
-    assert page.locator("#steps tr").count() == 4
+    assert page.locator(".entry").count() == 5
 
 
 def test_a_real_run_from_its_store(page, show, tmp_path):
@@ -152,7 +157,44 @@ def test_a_real_run_from_its_store(page, show, tmp_path):
             show(stored.journal("real"), stored.effects_of("real"), phases=SUPPORT)
         released.set()
     assert page.title() == "Run real: effect_uncertain"
-    assert page.locator("#steps td:first-child").all_inner_texts() == ["ask model", "refund write"]
-    assert page.locator("#effects td").all_inner_texts()[:3] == ["refund", "42", "uncertain"]
+    assert page.locator(".name").all_inner_texts() == [
+        *("child 1 run", "ask model in child 1", "refund phase", "refund for 42 write", "cancel stop")
+    ]
+    assert page.locator("#writes td").all_inner_texts()[:2] == ["refund for 42", "uncertain"]
     assert page.locator("#run-effect_uncertain.marked, #support-refunding.marked").count() == 2
     assert "from running_tools" in page.locator(".label.marked", has_text="deadline, fail").text_content()
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_first_screen_of_a_long_run_has_the_doubt_and_no_result_is_off_the_side(page, show, width):
+    think, unanswered = fsm.model(lambda: "scripted", name="think"), {"2", "3"}
+
+    @fsm.write(subject=lambda order: f"order {order}")
+    def refund(order):
+        if order in unanswered:
+            raise ConnectionResetError
+
+    def agent():
+        for _ in range(100):
+            think()
+        for order in "123":
+            refund(order)
+
+    store = fsm.open_store(":memory:")
+    with pytest.raises(fsm.EffectUncertain):
+        fsm.Run(id="long", store=store, max_turns=None).execute_sync(agent)
+    fsm.resolve(fsm.uncertain(store)[0].idempotency_key, fsm.Applied(), store)
+    with pytest.raises(fsm.EffectUncertain):
+        fsm.Run.resume("long", store=store, max_turns=None).execute_sync(agent)
+    page.set_viewport_size({"width": width, "height": 700})
+    with store.transaction(write=False) as stored:
+        show(stored.journal("long"), stored.effects_of("long"))
+
+    assert page.inner_text("#why") == "A write gave no answer, and nothing could settle it in time."
+    command = page.locator(".doubt", has_text="May have happened: refund for order 3").locator("code").last
+    assert command.inner_text() == f"agentfsm resolve {fsm.uncertain(store)[0].idempotency_key} --not-applied"
+    assert command.bounding_box()["y"] < 700
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert (page.locator("h3").count(), page.locator(".entry:visible").count()) == (2, 15)
+    results = page.locator("[data-kind=write] .result").all_inner_texts()
+    assert results[2:] == ["replayed, not sent again", "replayed, not sent again", "effect_uncertain"]
