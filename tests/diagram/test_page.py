@@ -51,7 +51,7 @@ def cut_off_in_a_write(name="refund"):
     journal.take(journal.run, "quiesced")
     journal.take(journal.run, "settle")
     journal.now += 86400
-    journal.take(write, "confirm", by="support", **fields)
+    journal.take(write, "confirm", by="support", effect_status="confirmed", **fields)
     return journal.records
 
 
