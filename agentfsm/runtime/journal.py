@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from agentfsm.machine.engine import Edge
@@ -38,6 +39,10 @@ class Observer:
 
     def run_ended(self, run: Run) -> None:
         """Its outcome is ready."""
+
+    def around(self, step: Step) -> AbstractContextManager[object]:
+        """Entered before a step's function is called, in its task and context, and left when the function ends."""
+        return nullcontext()
 
     def wrap(self, step: Step, function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of a step's function. The test kit injects its faults here."""

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from agentfsm.machine.step import StepKind
+from agentfsm.providers import chunk_text, chunk_usage, reply_usage, snapshot_usage, updated
 from agentfsm.runtime.errors import Refused
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
-from agentfsm.runtime.replies import chunk_text, chunk_usage, reply_usage, snapshot_usage, updated
 
 if TYPE_CHECKING:
     from agentfsm.runtime.step import Step

@@ -13,13 +13,13 @@ from attrs import define, evolve, field
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import StepRecord, Usage
 from agentfsm.machine.step import OPEN_STATUSES, StepKind, StepMachine, StepStatus
+from agentfsm.providers import as_usage, reply_usage
 from agentfsm.runtime.errors import StepError, StepTimedOut, ToolNotAllowed, UncountedUsage
 from agentfsm.runtime.gate import Signal
 from agentfsm.runtime.hosts import Host
 from agentfsm.runtime.journal import tell, warn
 from agentfsm.runtime.limits import UNKNOWN_USAGE
 from agentfsm.runtime.pump import Pump, is_stream
-from agentfsm.runtime.replies import as_usage, reply_usage
 from agentfsm.runtime.spec import Spec
 from agentfsm.runtime.work import Work
 
@@ -91,6 +91,38 @@ class Step(Work):
     @property
     def id(self) -> str:
         return f"{self.execution.root.step_prefix}{self.number}"
+
+    @property
+    def kind(self) -> StepKind:
+        return self.spec.kind
+
+    @property
+    def status(self) -> StepStatus:
+        return StepStatus(self.machine.state)
+
+    @property
+    def started(self) -> bool:
+        return self.machine.started
+
+    @property
+    def run(self) -> Any:
+        return self.execution.run
+
+    @property
+    def outer(self) -> Step | None:
+        return next((work for work in self.parent.lineage() if isinstance(work, Step)), None)
+
+    @property
+    def tool_call_id(self) -> str | None:
+        return None if self.tool_call is None else self.tool_call.id
+
+    @property
+    def named_arguments(self) -> dict[str, Any]:
+        parameters = self.spec.parameters
+        return parameters.chosen(parameters.bind(self.call.args, self.call.keywords))
+
+    def writes_inside(self) -> list[Step]:
+        return [s for s in self.execution.steps if s is not self and s.kind is StepKind.WRITE and self in s.lineage()]
 
     @property
     def delegates(self) -> bool:

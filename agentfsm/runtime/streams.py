@@ -8,6 +8,7 @@ from inspect import isawaitable
 from typing import Any
 
 from agentfsm.machine.step import StepKind
+from agentfsm.providers import DRAINING
 from agentfsm.runtime.errors import NoActiveRun, Refused
 from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
 from agentfsm.runtime.pump import Move, Pump, Request, is_stream
@@ -19,8 +20,6 @@ from agentfsm.runtime.work import current_work
 
 _Response = tuple[Any, BaseException | None]
 _MOVES = {"close": Move.CLOSE, "aclose": Move.CLOSE, **dict.fromkeys(("send", "asend", "throw", "athrow"), Move.NEXT)}
-_DRAINING = ("until_done", "get_final_message", "get_final_text", "get_final_completion", "get_final_response")
-"""The SDKs' methods that read a stream to its end, where no time limit would see its chunks. We read it for them."""
 
 
 class _Consumer:
@@ -103,7 +102,7 @@ class Stream:
         if not callable(value) or isinstance(value, type):
             return self._wrapped(value)
         move = _MOVES.get(name, Move.OTHER)
-        if name in _DRAINING and self._consumer.step.running:
+        if name in DRAINING and self._consumer.step.running:
             return partial(self._drain_async if is_async(value) else self._drain, value)
         if name in ("aclose", "asend", "athrow") or is_async(value):
             return lambda *args, **kwargs: self._async(move, partial(value, *args, **kwargs))

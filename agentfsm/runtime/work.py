@@ -87,6 +87,9 @@ class Work:
             if self.interrupted or not (self.running or self.begin(host, call)):
                 return
             self.running, self.host, self.task = True, host, host.current_task()
+        for observer in self.execution.observers if hasattr(self, "spec") else ():
+            self._around = observer.around(self), getattr(self, "_around", None)  # type: ignore[arg-type]
+            self._around[0].__enter__()
         try:
             value = call()
             if type(value) is CoroutineType or isawaitable(value):

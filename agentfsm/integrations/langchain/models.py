@@ -16,8 +16,8 @@ from agentfsm.integrations.core.framework import hearing
 from agentfsm.integrations.langchain.messages import last_reply
 from agentfsm.integrations.langchain.threads import Thread
 from agentfsm.machine.records import Usage
+from agentfsm.providers import as_usage
 from agentfsm.runtime.errors import Refused
-from agentfsm.runtime.replies import as_usage
 from agentfsm.runtime.work import current_work
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from agentfsm.machine.records import Usage
 
+DRAINING = ("until_done", "get_final_message", "get_final_text", "get_final_completion", "get_final_response")
+"""The SDKs' methods that read a stream to its end, where no time limit would see its chunks. We read it for them."""
+
 
 def _get(value: Any, name: str) -> Any:
     return value.get(name) if isinstance(value, dict) else getattr(value, name, None)
