@@ -49,7 +49,7 @@ class Ending:
         self.screen.line("\n".join(map(printable, lines)))
 
     def _used_up(self) -> dict[str, str]:
-        """Turns and budgets count on, so under the same limit a resume would stop at once."""
+        """The option that a resume must raise. It keeps the run's counts, so the same limit would stop it at once."""
         limit = "turns" if self.outcome.stop_reason == "max_turns" else self.outcome.limit
         return {f"--max-{limit.replace('_', '-')}": "MORE"} if limit in ("turns", "tokens", "tool_calls") else {}
 

@@ -17,7 +17,7 @@ _ECHO = 0.1
 
 
 def stop_on_signals(run: Run) -> None:
-    """The first cancels the run, which can then be resumed. The second leaves at once."""
+    """The first signal cancels the run, which can then be resumed. A second one ends the process at once."""
     first_at = inf
 
     def handle(number: int, frame: object) -> None:
@@ -44,11 +44,11 @@ def reserve_stdout() -> int:
 
 
 def leave(code: int, *, patience: float) -> NoReturn:
-    """Threads and `atexit` callbacks get `patience`, however long they would like."""
+    """Exits within `patience` seconds, even if other threads or `atexit` callbacks have not finished."""
     try:
         sys.stdout.flush()
         sys.stderr.flush()
-    except (OSError, ValueError):  # Python would try again as it exits, and change the code.
+    except (OSError, ValueError):  # Python would flush again as it exits, fail, and change the exit code.
         patience = 0
     if not patience:
         os._exit(code)

@@ -38,7 +38,7 @@ class Questions(Observer):
             prompt = f"{question.name} asks: {question.content}"
         self._screen.line(printable(prompt))
         reply = _next_line()
-        if not reply:  # Nobody has said no, and the agent must not be told that somebody has.
+        if not reply:  # The end of stdin is no refusal, so the agent must not be told of one.
             self._screen.line("Nobody is at stdin to answer, so the run stops.")
             self._run.cancel("stdin has ended", resumable=True)
         elif question.approval:

@@ -152,7 +152,7 @@ class _Launch:
         self._execute = _on_trio() if trio else Run.execute_sync
         self._quiet = quiet
         self._place = place
-        self._shown = [target, "ARGS"] if words else [target]  # Its arguments may be a prompt, and stderr a log.
+        self._shown = [target, "ARGS"] if words else [target]  # Arguments may be private, and stderr may be logged.
         self.screen = Screen()
         sys.path.append(os.getcwd())  # An agent in a package imports the rest by its full name.
         agent = load_agent(target)

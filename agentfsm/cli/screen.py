@@ -50,7 +50,7 @@ class Screen:
                 self._has_status = False
 
     def _send(self, text: str) -> None:
-        with suppress(OSError):  # That nobody reads the progress is no reason to disturb the run.
+        with suppress(OSError):  # A closed stderr must not disturb the run.
             self._stream.write(text)
             self._stream.flush()
 

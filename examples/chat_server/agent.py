@@ -1,5 +1,7 @@
 """An ordinary streaming loop on the openai client. It knows nothing of HTTP or of the Stop button."""
 
+from collections.abc import Awaitable, Callable
+
 import httpx
 import openai
 from ag_ui.core import RunAgentInput
@@ -36,12 +38,14 @@ async def find_refund(effect: fsm.Effect) -> fsm.Applied | fsm.NotApplied | None
 tools = Tools([find_order, refund])
 
 
-async def agent(request: RunAgentInput) -> None:
-    fields = {"role", "content", "tool_calls", "tool_call_id"}
-    messages = [message.model_dump(include=fields, exclude_none=True) for message in request.messages]
+async def agent(request: RunAgentInput, read_thread: Callable[[], Awaitable[dict]]) -> None:
+    # The history is the server's own. A page on a slow link may not have seen the last refund yet.
+    names = {"role": "role", "content": "content", "toolCalls": "tool_calls", "toolCallId": "tool_call_id"}
+    history = [message for run in (await read_thread())["runs"] for message in run["messages"]]
+    messages = [{names[name]: value for name, value in message.items() if name in names} for message in history]
     while True:
         async with ask(model="scripted", messages=messages, stream_options={"include_usage": True}) as stream:
-            async for _ in stream:  # The endpoint sends each piece of text as it is read here.
+            async for _ in stream:  # The endpoint gets each piece of text as it is read here.
                 pass
             reply = await stream.get_final_completion()
         messages.append(reply.choices[0].message)

@@ -208,6 +208,18 @@ def test_old_transcripts_are_let_go_and_a_store_still_refuses_their_requests(ser
         assert (client.open(bodies[0]).ending["type"], len(seen)) == ("RUN_ERROR", 12)
 
 
+def test_a_redelivered_id_is_refused_before_it_can_supersede_the_live_run(serve, model, tmp_path):
+    model.play(["Hello.", STALLED])
+    with fsm.open_store(tmp_path / "runs.db") as store:
+        before, client = (serve(runs=fsm.Supervisor(), store=store) for _ in range(2))
+        old = client.body("One")
+        before.open(old).until()
+        live = client.ask("Two").until("TEXT_MESSAGE_CONTENT")
+        assert client.open(old).ending["code"] == "repeated"
+        model.release()
+        assert live.summary["state"] == "completed"
+
+
 # Answers
 
 

@@ -1,30 +1,33 @@
-"""What a request does: start a run, answer one, read one again, or stop one."""
+"""What a request does: start a run, answer one, read one again, stop one, or read a whole thread."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Literal, TypeVar, Unpack, get_args
 from urllib.parse import quote
 
 from ag_ui import core as ui
+from anyio import to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from agentfsm.integrations.ag_ui import events, inputs
-from agentfsm.integrations.ag_ui.response import EventStream, follow, nothing_to_answer
+from agentfsm.integrations.ag_ui import events, inputs, snapshots
+from agentfsm.integrations.ag_ui.response import EventStream, follow, only
 from agentfsm.integrations.ag_ui.transcript import Part, Transcript
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED
 from agentfsm.runtime.arguments import digest
 from agentfsm.runtime.context import current_step
+from agentfsm.runtime.review import checked_store
 from agentfsm.runtime.run import Limits, Run
 from agentfsm.runtime.spec import text
 from agentfsm.runtime.supervisor import Conflict, ConversationBusy, Supervisor, SupervisorClosed
 from agentfsm.store.operations import RunExists
-from agentfsm.store.protocol import Store
+from agentfsm.store.protocol import Store, StoreError, Transaction
 
+T = TypeVar("T")
 Disconnect = Literal["cancel", "detach"]
 
 
@@ -51,6 +54,7 @@ class Endpoint:
             if value not in get_args(kind):
                 raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
         self._runs, self._agent, self._on_disconnect, self._on_conflict = runs, agent, on_disconnect, on_conflict
+        self._store = checked_store(store)
         self._new_run = partial(Run, store=store, **limits)
         self._new_run()  # A bad limit is refused here, and not at the first request.
         self._by_conversation: dict[str, list[Transcript]] = {}
@@ -65,14 +69,18 @@ class Endpoint:
         """Starts a run, or answers the one that waits, and streams it. A `runId` that is known is streamed again."""
         given = await inputs.read(request, ui.RunAgentInput)
         conversation = self.conversation(owner, given.thread_id)
+        # This is asked first, because starting a run supersedes the thread's live one.
+        stored = await self._read(lambda tx: tx.run(_run_id(conversation, given.run_id)))
         transcript = self._find(conversation, given.run_id)
+        if transcript is None and stored is not None:
+            return EventStream(given, only(events.repeated()))
         if transcript is None:
             replies = inputs.replies(given)
             transcript = next((t for t in self._of(conversation) if replies.keys() & t.asked.keys()), None)
             if not replies or _has_new_message(given, transcript):
                 transcript = self._start(conversation, given, args)
             elif transcript is None:
-                return EventStream(given, nothing_to_answer())
+                return EventStream(given, only(events.finished(ui.RunFinishedCancelledOutcome())))
             else:
                 _answer(transcript, given.run_id, replies)
         part = transcript.parts[given.run_id]
@@ -92,10 +100,27 @@ class Endpoint:
             raise HTTPException(404, "This thread has no such run.")
         return JSONResponse([events.summary(await run.wait()) for run in runs])
 
+    async def thread(self, thread_id: str, /, *, owner: str) -> dict[str, Any]:
+        """All that this process knows of a thread now, as JSON data. A page can be drawn from it alone."""
+        conversation = self.conversation(owner, thread_id)
+        transcripts = self._of(conversation)[::-1]
+        for transcript in transcripts:
+            await transcript.finish(self._runs)
+        return await self._read(snapshots.Thread(conversation, transcripts).with_ledger)
+
+    async def _read(self, look: Callable[[Transaction], T]) -> T:
+        def read() -> T:
+            with self._store.transaction(write=False) as tx:
+                return look(tx)
+
+        try:
+            return await to_thread.run_sync(read) if self._store.lanes else read()
+        except StoreError as error:
+            raise HTTPException(503, "The server can't reach its store. Try again.") from error
+
     def _start(self, conversation: str, given: ui.RunAgentInput, args: tuple[Any, ...]) -> Transcript:
-        # With this id, a store refuses a repeated request that this process doesn't remember.
-        run = self._new_run(id=digest(conversation, given.run_id), conversation=conversation)
-        # The history is mended when the run's turn comes, as only then has the one before it ended.
+        run = self._new_run(id=_run_id(conversation, given.run_id), conversation=conversation)
+        # Missing tool results are filled in when this run starts, since only then has the previous run ended.
         transcript = Transcript(run, given, partial(inputs.mend, given, partial(self._result, conversation)))
         run.observe(transcript)
         try:
@@ -122,13 +147,13 @@ class Endpoint:
         return next((transcript for transcript in self._of(conversation) if run_id in transcript.parts), None)
 
     def _result(self, conversation: str, call_id: str) -> str:
-        results = (transcript.calls.get(call_id) for transcript in self._of(conversation))
+        results = (transcript.results.get(call_id) for transcript in self._of(conversation))
         return next((result for result in results if result is not None), MAY_HAVE_HAPPENED.text)
 
     def _keep(self, conversation: str, transcript: Transcript) -> None:
         self._by_conversation.setdefault(conversation, []).append(transcript)
         self._kept.append((conversation, transcript))
-        for _ in range(2):  # More are looked at than are added, so the forgotten ones can't pile up.
+        for _ in range(2):  # Two are checked for each one added, so transcripts of forgotten runs can't pile up.
             conversation, transcript = entry = self._kept.popleft()
             if self._runs.get(transcript.run.id) is transcript.run:
                 self._kept.append(entry)
@@ -136,6 +161,11 @@ class Endpoint:
             self._by_conversation[conversation].remove(transcript)
             if not self._by_conversation[conversation]:
                 del self._by_conversation[conversation]
+
+
+def _run_id(conversation: str, request_id: str) -> str:
+    """The same in every process, so that the store knows a request that is delivered again."""
+    return digest(conversation, request_id)
 
 
 def _has_new_message(given: ui.RunAgentInput, asking: Transcript | None) -> bool:

@@ -9,6 +9,7 @@ from ag_ui import core as ui
 
 from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
 from agentfsm.machine.codec import dumps
+from agentfsm.machine.effects import Effect
 from agentfsm.machine.records import Outcome, Usage
 from agentfsm.runtime.arguments import digest
 from agentfsm.runtime.step import Step
@@ -68,18 +69,24 @@ def is_client_tool(step: Step) -> bool:
     return step.machine.started and step.question is None
 
 
-def waiting_for(questions: dict[str, tuple[Step, str]]) -> Ending:
-    """Each question has its step and the id of its tool call."""
-    interrupts = [_interrupt(id, step, call) for id, (step, call) in questions.items() if not is_client_tool(step)]
-    if interrupts:
-        return finished(ui.RunFinishedInterruptOutcome(interrupts=interrupts))
+Questions = dict[str, tuple[Step, str]]
+"""By the id that the client knows it by, each question's step and the id of its tool call."""
+
+
+def interrupts(questions: Questions) -> list[ui.Interrupt]:
+    return [_interrupt(id, step, call) for id, (step, call) in questions.items() if not is_client_tool(step)]
+
+
+def waiting_for(questions: Questions) -> Ending:
+    if asked := interrupts(questions):
+        return finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
     return finished(ui.RunFinishedSuccessOutcome(pending_tool_call_ids=[call for _, call in questions.values()]))
 
 
 def _interrupt(id: str, step: Step, call_id: str) -> ui.Interrupt:
     if step.machine.started:
         return ui.Interrupt(id=id, reason="input_required", message=as_text(step.question), tool_call_id=call_id)
-    message = f"Allow {step.name}?"
+    message = f"Allow {step.name} with {arguments_text(step)}?"
     return ui.Interrupt(id=id, reason="tool_call", message=message, tool_call_id=call_id, response_schema=_APPROVAL)
 
 
@@ -89,6 +96,10 @@ def ending_of(outcome: Outcome) -> Ending:
         return ui.RunErrorEvent(message="The run failed.", code=str(outcome.state), metadata=metadata)
     ending = ui.RunFinishedSuccessOutcome() if outcome.state == "completed" else ui.RunFinishedCancelledOutcome()
     return finished(ending, metadata)
+
+
+def repeated() -> Ending:
+    return ui.RunErrorEvent(message="This runId has been used. Give a new run a new one.", code="repeated")
 
 
 def finished(outcome: ui.RunFinishedOutcome, metadata: dict[str, Any] | None = None) -> Ending:
@@ -105,8 +116,12 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "cause": cause if isinstance(cause, str) and cause in _CAUSES else None,
         "limit": outcome.limit,
         "resumable": outcome.resumable,
-        "uncertain": [{"key": e.idempotency_key, "tool": e.tool_name, "subject": e.subject} for e in outcome.uncertain],
+        "uncertain": [doubt(effect) for effect in outcome.uncertain],
     }
+
+
+def doubt(effect: Effect) -> dict[str, Any]:
+    return {"key": effect.idempotency_key, "tool": effect.tool_name, "subject": effect.subject}
 
 
 def token_usage(usage: Usage) -> list[ui.TokenUsage] | None:

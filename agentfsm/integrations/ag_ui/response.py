@@ -72,12 +72,7 @@ async def follow(transcript: Transcript, part: Part, runs: Supervisor) -> Batche
         if batch:
             yield batch
         elif ended:
-            answer = None
-            if transcript.run.state in ("completed", "over_budget"):
-                with suppress(Exception):
-                    answer = await runs.result(transcript.run)
-            with transcript.gate:
-                transcript.finish(answer)
+            await transcript.finish(runs)
         else:
             if asking:
                 with anyio.move_on_after(_QUIET):
@@ -91,5 +86,5 @@ async def follow(transcript: Transcript, part: Part, runs: Supervisor) -> Batche
                 yield []
 
 
-async def nothing_to_answer() -> Batches:
-    yield [events.finished(ui.RunFinishedCancelledOutcome())]
+async def only(ending: events.Ending) -> Batches:
+    yield [ending]

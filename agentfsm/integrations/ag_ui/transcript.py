@@ -7,6 +7,7 @@ is in parts, one for each of those. It changes only inside the run's gate.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ag_ui import core as ui
@@ -20,6 +21,7 @@ from agentfsm.runtime.journal import Observer
 from agentfsm.runtime.limits import NO_USAGE
 from agentfsm.runtime.run import Run
 from agentfsm.runtime.step import Step
+from agentfsm.runtime.supervisor import Supervisor
 
 
 @define(eq=False)
@@ -36,12 +38,17 @@ class Transcript(Observer):
         self.gate = run._execution.gate
         self.part = Part()
         """The part that is being written."""
+        self._earlier: list[Part] = []
         self.parts = {request.run_id: self.part}
         """By the client's run id."""
         self.changed = Signal()
         self.message_ids = {message.id for message in request.messages}
-        self.calls: dict[str, str | None] = {}
-        """Each tool call's result, once it has one."""
+        self.request_id = request.run_id
+        self.opening = [message for message in request.messages[-1:] if isinstance(message, ui.UserMessage)]
+        """The user's message that started the run, if one did."""
+        self.calls: dict[str, Step] = {}
+        self.results: dict[str, str] = {}
+        """Both are by the tool call's id."""
         self.asked: dict[str, Step] = {}
         """Each step that has awaited an answer, by the id that the client knows its question by."""
         self._on_start = on_start
@@ -52,6 +59,11 @@ class Transcript(Observer):
         self._message_id = events.wire_id("message", run.id)
         self._said: list[str] = []
         self._state: dict[str, Any] = {}
+
+    @property
+    def told(self) -> list[ui.BaseEvent]:
+        """The events of all its parts, without their endings."""
+        return [event for part in (*self._earlier, self.part) for event in part.told]
 
     def _add(self, *added: ui.BaseEvent) -> None:
         self.part.told += added
@@ -71,7 +83,7 @@ class Transcript(Observer):
             self._close(closed)
         if step is None:
             self._tell_state()
-        elif record.trigger in ("start", "ask", "replay") and self.part.ending is None:
+        elif record.trigger in ("start", "ask", "replay", "skip") and self.part.ending is None:
             self._begin(step, asks=record.trigger == "ask")
 
     def streamed(self, step: Step, text: str) -> None:
@@ -108,7 +120,7 @@ class Transcript(Observer):
         if not call_id or call_id in self._taken:  # Models reuse ids, and a client would take two calls for one.
             call_id = events.wire_id("call", step.id)
         self._taken.add(call_id)
-        self._open[step], self.calls[call_id] = call_id, None
+        self._open[step], self.calls[call_id] = call_id, step
         self._add(
             ui.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=step.name, parent_message_id=self._message_id),
             ui.ToolCallArgsEvent(tool_call_id=call_id, delta=events.arguments_text(step)),
@@ -121,7 +133,7 @@ class Transcript(Observer):
             self.part.usage += step.usage or Usage()
             self._end_text(step, incomplete=step.record().incomplete)
         if (call_id := self._open.pop(step)) is not None:
-            text = self.calls[call_id] = events.result_text(step)
+            text = self.results[call_id] = events.result_text(step)
             self._add(events.tool_result(call_id, text))
 
     def _end_text(self, step: Step, *, incomplete: bool = False) -> None:
@@ -131,8 +143,8 @@ class Transcript(Observer):
 
     # Ending a part
 
-    def questions(self) -> dict[str, tuple[Step, str]]:
-        """Those that are open, each with its step and the id of its tool call."""
+    def questions(self) -> events.Questions:
+        """Those that are open."""
         latest = {step: id for id, step in self.asked.items()}
         waiting = [step for step in latest if step.machine.state == "awaiting_input" and not step.interrupted]
         return {latest[step]: (step, self._open[step] or "") for step in waiting}
@@ -146,10 +158,20 @@ class Transcript(Observer):
             for step in list(self._speaking):
                 self._end_text(step)
             self._end_part(events.waiting_for(questions))
+            self._earlier.append(self.part)
             self.part = Part()
 
-    def finish(self, answer: object) -> None:
-        """The run has ended. An answer in text is sent now, unless it has just been streamed."""
+    async def finish(self, runs: Supervisor) -> None:
+        """Ends the last part, if the run has ended. This is called outside the run's lock."""
+        answer = None
+        if self.run.state in ("completed", "over_budget"):
+            with suppress(Exception):
+                answer = await runs.result(self.run)
+        with self.gate:
+            self._finish(answer)
+
+    def _finish(self, answer: object) -> None:
+        """An answer in text is sent now, unless it has just been streamed."""
         if self.part.ending is None and (outcome := self.run.outcome) is not None:
             for step in list(self._open):
                 self._close(step)

@@ -73,7 +73,8 @@ class Activities:
         began, first = clock(), info.attempt == 1 and not assignment.reviewed
         if (wanted := assignment.request.agent) != self._agent.name:
             why = f"A run of {wanted} reached a worker of {self._agent.name}. Give each agent a task queue of its own."
-            raise _refusal(TypeError(why)) if first else ApplicationError(why)  # One that has begun must be settled.
+            # A run that has begun must still be settled, so it is retried until it reaches the right worker.
+            raise _refusal(TypeError(why)) if first else ApplicationError(why)
         try:
             call = self._agent.bind(assignment.request.arguments)
         except TypeError as error:
@@ -94,7 +95,7 @@ class Activities:
                 raise _refusal(outcome.error)
             if not _worker_failed(outcome):
                 return report
-            # Not left to a retry, which couldn't tell from the store that the failure was not the agent's.
+            # The worker resumes the run itself: a retry would read `failed` in the store, and blame the agent.
             await asyncio.sleep(_PAUSE)
             found, first = await self._unowned(run.id, lambda tx, run: True), False
         return found
@@ -102,7 +103,7 @@ class Activities:
     async def _unowned(
         self, run_id: str, goes_on: Callable[[Transaction, StoredRun], bool]
     ) -> Report | StoredRun | None:
-        """Waits until the last owner has ended or lapsed. A report says that there is nothing left to attempt."""
+        """Waits until nobody owns the run. Returns its row if it is to be resumed, and its report if it is over."""
 
         def look(tx: Transaction) -> Report | StoredRun | None:
             run = tx.run(run_id)
@@ -128,7 +129,7 @@ class Activities:
 
     @activity.defn(name=CANCEL)
     async def cancel(self, run_id: str) -> Report | None:
-        """`None` while somebody owns the run."""
+        """Cancels the run in the store. Returns its report, or `None` while a worker still owns it."""
 
         def cancel(tx: Transaction) -> Report | None:
             run = operations.request_cancel(tx, run_id, resumable=False)
@@ -146,13 +147,13 @@ async def _beat() -> None:
 
 
 def _was_cut_short(tx: Transaction, run: StoredRun) -> bool:
-    """Its worker died or handed it over, or it has got its verdicts. Any other ending stands."""
+    """Whether the run's worker died or handed it over, or its uncertain writes have all been settled."""
     reviewed = run.state == "effect_uncertain" and not operations.uncertain_of(tx, run.id)
     return reviewed or run.stop_reason in ("owner_lost", "cancel")
 
 
 async def _heed_workflow(run: Run) -> None:
-    """The task may be old. A cancel that was sent while no worker was up must not lose a race with it."""
+    """The activity may have been queued for long, so check that its workflow has not been cancelled meanwhile."""
     handle = activity.client().get_workflow_handle(run.id, run_id=activity.info().workflow_run_id)
     workflow = await handle.describe()
     if workflow.close_time is not None:
@@ -163,7 +164,7 @@ async def _heed_workflow(run: Run) -> None:
 
 async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:
     def keep_answer(tx: Transaction) -> None:
-        """If this worker dies before it has reported, the retry can't call the agent again for it."""
+        """Stores the answer with the run's end, since a completed run can't be resumed to produce it again."""
         if run.state == "completed":
             assert run._execution.agent is not None
             tx.put_checkpoint(run.id, json.dumps(reports.answer_fields(run._execution.agent.answer())))
@@ -182,7 +183,7 @@ async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:
 
 
 def _worker_failed(outcome: Outcome) -> bool:
-    """Whether it has lost the store or the lease, or a race for the run."""
+    """Whether the fault is the worker's: it has lost the store or the lease, or another worker took the run first."""
     if outcome.stop_reason == "fail":
         turned_away = isinstance(outcome.error, NotResumable | RunExists) and not outcome.stored
         if turned_away or isinstance(outcome.error, StoreUnavailable):

@@ -21,7 +21,7 @@ MEMO = "agentfsm.report"
 """A workflow that ends as cancelled has neither a result nor details, so its report is in this memo."""
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=4)
-"""A worker that is silent for this long has gone. It is just short of the lease, which a retry waits out anyway."""
+"""Temporal retries the activity of a worker that is silent for this long. The retry then waits out the run's lease."""
 _NO_LIMIT = timedelta(days=3650)
 _STORE_CALL = timedelta(seconds=30)
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=3))
@@ -95,17 +95,17 @@ class RunWorkflow:
             outcome = report.outcome
             if not (outcome["uncertain"] and outcome["resumable"]) or outcome["stop_reason"] == "cancel":
                 return report
-            # Its retries are the polling, since they add nothing to the history.
+            # The activity polls by failing and being retried, which adds nothing to the workflow's history.
             keys, asked_at = [effect["idempotency_key"] for effect in outcome["uncertain"]], workflow.time()
             await workflow.execute_activity(
                 AWAIT_VERDICTS, args=[info.workflow_id, keys], start_to_close_timeout=_STORE_CALL, retry_policy=_RETRY
             )
-            if ends_at is not None:  # The reviewer's time is not the run's.
+            if ends_at is not None:  # Time spent waiting for a person doesn't count against the deadline.
                 ends_at += workflow.time() - asked_at
             assignment = replace(assignment, ends_at=ends_at, reviewed=True)
 
     async def _cancel(self) -> Report:
-        """The store carries the cancel at once. Temporal's own waits for a heartbeat, but needs no store."""
+        """Cancels by both routes: the store's is quick, and Temporal's works even while the store is down."""
         assert self._attempt is not None
         self._attempt.cancel()
         settled = await self._cancel_in_store()
