@@ -10,13 +10,12 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from agentfsm import Outcome, StoreError
 from agentfsm.cli.output import effect_data
 from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import command
 from agentfsm.machine.codec import to_data
-from agentfsm.machine.records import Outcome
 from agentfsm.machine.text import printable
-from agentfsm.store.protocol import StoreError
 
 EXIT_CODES = {
     "completed": 0,

@@ -11,11 +11,8 @@ from traceback import walk_tb
 from types import ModuleType
 from typing import Any
 
+from agentfsm import InvalidDefinition, Observer, Run, observe
 from agentfsm.cli.errors import refuse
-from agentfsm.machine.validation import InvalidDefinition
-from agentfsm.runtime.environment import observe
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.run import Run
 
 _AGENTS_MODULES: dict[Path, ModuleType] = {}
 """The modules that the agent's import loaded, by file. `--phases` reuses them, so its guards see the agent's state."""

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from agentfsm import Effect
 from agentfsm.machine.account import Notice
-from agentfsm.machine.effects import Effect
 from agentfsm.machine.text import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

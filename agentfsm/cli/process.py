@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import typer
 
-from agentfsm.runtime.run import Run
+from agentfsm import Run
 
 _ECHO = 0.1
 """Seconds within which a signal is the same one again: `timeout` sends it to the process, then to its group."""

@@ -6,15 +6,13 @@ from math import ceil, inf
 
 import typer
 
+from agentfsm import Observer, Record, Run
 from agentfsm.cli.screen import Screen
+from agentfsm.extension import StepView
 from agentfsm.machine.account import REPLAYED
-from agentfsm.machine.records import Record
 from agentfsm.machine.run import ENDS, WORKING
 from agentfsm.machine.step import OPEN_STATUSES
 from agentfsm.machine.text import counted, printable
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.run import Run
-from agentfsm.runtime.step import Step
 
 _REDRAW = 0.1
 _COLOURS = {
@@ -46,7 +44,7 @@ class Progress(Observer):
         self._over.set()
         self._painter.join()
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         self._turns += record.trigger == "start_model" and record.machine == "run"
         if record.step_id is not None:
             self._open.pop(record.step_id, None)

@@ -4,12 +4,10 @@ import json
 import threading
 from queue import SimpleQueue
 
+from agentfsm import Observer, Question, Record, Run
 from agentfsm.cli.screen import Screen
-from agentfsm.machine.records import Record
+from agentfsm.extension import StepView
 from agentfsm.machine.text import printable
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.run import Question, Run
-from agentfsm.runtime.step import Step
 
 
 class Questions(Observer):
@@ -19,7 +17,7 @@ class Questions(Observer):
         self._asked: SimpleQueue[str | None] = SimpleQueue()
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         if record.machine == "step" and record.trigger == "ask":
             self._asked.put(record.step_id)
 

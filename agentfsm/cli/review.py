@@ -6,13 +6,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+import agentfsm as fsm
+from agentfsm import Applied, NotApplied
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.output import AsJson, effect_data, notice_lines, say, say_json, say_paragraphs
 from agentfsm.cli.stores import DEFAULT_STORE, Place, checked, command, only, opened
 from agentfsm.machine.account import doubt, write_of
-from agentfsm.machine.effects import Applied, NotApplied
 from agentfsm.machine.text import counted
-from agentfsm.runtime import review as reviewer
 
 WAITING = 1
 """The exit code of `review --check` while a write awaits a verdict."""
@@ -25,7 +25,7 @@ def review(
 ) -> None:
     """List the writes that may or may not have happened."""
     with opened(place) as store:
-        effects = reviewer.uncertain(store)
+        effects = fsm.uncertain(store)
     if as_json:
         say_json([effect_data(effect) for effect in effects])
     elif not effects:
@@ -58,7 +58,7 @@ def resolve(
             key = only([effect.idempotency_key for effect in tx.unresolved(prefix=key)], key)
             if tx.effect(key) is None:  # A short key finds only what is unresolved, so it may be settled already.
                 refuse(f"No unresolved write has a key that starts with {key!r}. See: {command(place, 'review')}")
-        effect = reviewer.resolve(key, verdict, store, by=by and checked("--by", by))
+        effect = fsm.resolve(key, verdict, store, by=by and checked("--by", by))
     consequence = "It will not be sent again by accident." if applied else "It may now be sent again."
     say_json(effect_data(effect)) if as_json else say(f"{write_of(effect)} is {effect.status}. {consequence}")
 

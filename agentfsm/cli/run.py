@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from agentfsm import Budget, NotResumable, Run, RunExists
 from agentfsm.cli import process, values
 from agentfsm.cli.diagram import definition
 from agentfsm.cli.ending import EXIT_CODES, Ending
@@ -21,11 +22,7 @@ from agentfsm.cli.progress import Progress
 from agentfsm.cli.questions import Questions
 from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, full_id, reported, store_at
-from agentfsm.runtime.limits import Budget
-from agentfsm.runtime.run import Limits, Run
-from agentfsm.runtime.spec import yields
-from agentfsm.runtime.threads import in_thread
-from agentfsm.store.operations import NotResumable, RunExists
+from agentfsm.extension import Limits, in_thread, yields
 
 _AFTER_A_STOP = 1.0
 """Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""

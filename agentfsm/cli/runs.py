@@ -6,14 +6,15 @@ from typing import Annotated, Any
 import typer
 from attrs import asdict
 
+from agentfsm import RunState, Store
 from agentfsm.cli import values
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.output import AsJson, say, say_json, table
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, command, full_id, opened
-from agentfsm.machine.run import ENDS, RunState
+from agentfsm.machine.run import ENDS
 from agentfsm.machine.text import ago, counted
 from agentfsm.store import operations
-from agentfsm.store.protocol import Store, StoredRun, Transaction
+from agentfsm.store.protocol import StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62

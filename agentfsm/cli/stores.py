@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from agentfsm import CannotResolve, NotResumable, RunExists, Store, StoreError, open_store
 from agentfsm.cli.errors import refuse
+from agentfsm.extension import checked_text
 from agentfsm.machine.account import plain_command
-from agentfsm.runtime.spec import text
-from agentfsm.store import is_address, open_store
-from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
-from agentfsm.store.protocol import Store, StoreError, Transaction
+from agentfsm.store import is_address
+from agentfsm.store.protocol import Transaction
 
 DEFAULT_STORE = ".agentfsm/runs.db"
 _VARIABLE = "AGENTFSM_STORE"
@@ -59,7 +59,7 @@ def command(place: str, *words: str) -> str:
 
 def checked(name: str, value: str) -> str:
     try:
-        return text(name, value)
+        return checked_text(name, value)
     except ValueError as error:
         refuse(error)
 

@@ -14,18 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from agentfsm import ConversationBusy, Run, RunExists, Store, StoreError, Supervisor, SupervisorClosed, current_step
+from agentfsm.extension import Conflict, Limits, checked_store, checked_text, digest
 from agentfsm.integrations.ag_ui import events, inputs, snapshots
 from agentfsm.integrations.ag_ui.response import EventStream, follow, only
 from agentfsm.integrations.ag_ui.transcript import Part, Transcript
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED
-from agentfsm.runtime.arguments import digest
-from agentfsm.runtime.context import current_step
-from agentfsm.runtime.review import checked_store
-from agentfsm.runtime.run import Limits, Run
-from agentfsm.runtime.spec import text
-from agentfsm.runtime.supervisor import Conflict, ConversationBusy, Supervisor, SupervisorClosed
-from agentfsm.store.operations import RunExists
-from agentfsm.store.protocol import Store, StoreError, Transaction
+from agentfsm.store.protocol import Transaction
 
 T = TypeVar("T")
 Disconnect = Literal["cancel", "detach"]
@@ -63,7 +58,7 @@ class Endpoint:
     @staticmethod
     def conversation(owner: str, thread_id: str) -> str:
         """The `conversation` of the runs, and of the effects, of an owner's thread."""
-        return f"{quote(text('owner', owner), safe='@')}/{thread_id}"
+        return f"{quote(checked_text('owner', owner), safe='@')}/{thread_id}"
 
     async def respond(self, request: Request, /, *args: Any, owner: str) -> Response:
         """Starts a run, or answers the one that waits, and streams it. A `runId` that is known is streamed again."""
@@ -178,7 +173,7 @@ def _has_new_message(given: ui.RunAgentInput, asking: Transcript | None) -> bool
 
 def _answer(transcript: Transcript, run_id: str, replies: dict[str, inputs.Reply]) -> None:
     """An answer only ever wakes a step that still waits. A late one is shown how the run went on."""
-    with transcript.gate:
+    with transcript.lock:
         asked = [(step, replies[id]) for id, (step, _) in transcript.questions().items() if id in replies]
         for step, value in [(step, inputs.answer_for(step, reply)) for step, reply in asked]:
             transcript.run.answer(step.id, value)
@@ -191,5 +186,5 @@ def client_tool(name: str) -> Callable[..., Awaitable[Any]]:
     async def tool(**arguments: Any) -> Any:
         return await current_step().wait_for_answer()
 
-    tool.__name__ = tool.__qualname__ = text("name", name)
+    tool.__name__ = tool.__qualname__ = checked_text("name", name)
     return tool

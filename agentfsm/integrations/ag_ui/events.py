@@ -7,16 +7,13 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from agentfsm import Effect, Outcome, Usage
+from agentfsm.extension import SHUTTING_DOWN, SUPERSEDED, StepView, digest
 from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
 from agentfsm.machine.codec import dumps
-from agentfsm.machine.effects import Effect
-from agentfsm.machine.records import Outcome, Usage
-from agentfsm.runtime.arguments import digest
-from agentfsm.runtime.step import Step
-from agentfsm.runtime.supervisor import SHUTDOWN, SUPERSEDED
 
 STOP, DISCONNECT = "stop", "disconnect"
-_CAUSES = (STOP, DISCONNECT, SHUTDOWN, SUPERSEDED)
+_CAUSES = (STOP, DISCONNECT, SHUTTING_DOWN, SUPERSEDED)
 _APPROVAL = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}},
@@ -37,11 +34,10 @@ def wire_id(prefix: str, of: str) -> str:
     return f"{prefix}_{digest(of)[:24]}"
 
 
-def arguments_text(step: Step) -> str:
+def arguments_text(step: StepView) -> str:
     """An object with no JSON form is the application's own, and its `repr` may hold a password."""
-    parameters = step.spec.parameters
     try:
-        chosen = parameters.chosen(parameters.bind(step.call.args, step.call.keywords))
+        chosen = step.named_arguments
     except TypeError:  # The step is about to fail for this.
         chosen = {}
     return json.dumps({name: _shown(value) for name, value in chosen.items()}, ensure_ascii=False)
@@ -54,7 +50,7 @@ def _shown(value: Any) -> Any:
         return f"<{type(value).__name__}>"
 
 
-def result_text(step: Step) -> str:
+def result_text(step: StepView) -> str:
     result = result_of(step)
     if step.raises is None or isinstance(step.raises, ORDINARY_ERRORS) or result != result.of_error(step.raises):
         return result.text
@@ -65,11 +61,11 @@ def tool_result(call_id: str, text: str) -> ui.ToolCallResultEvent:
     return ui.ToolCallResultEvent(message_id=wire_id("result", call_id), tool_call_id=call_id, content=text)
 
 
-def is_client_tool(step: Step) -> bool:
-    return step.machine.started and step.question is None
+def is_client_tool(step: StepView) -> bool:
+    return step.started and step.question is None
 
 
-Questions = dict[str, tuple[Step, str]]
+Questions = dict[str, tuple[StepView, str]]
 """By the id that the client knows it by, each question's step and the id of its tool call."""
 
 
@@ -83,8 +79,8 @@ def waiting_for(questions: Questions) -> Ending:
     return finished(ui.RunFinishedSuccessOutcome(pending_tool_call_ids=[call for _, call in questions.values()]))
 
 
-def _interrupt(id: str, step: Step, call_id: str) -> ui.Interrupt:
-    if step.machine.started:
+def _interrupt(id: str, step: StepView, call_id: str) -> ui.Interrupt:
+    if step.started:
         return ui.Interrupt(id=id, reason="input_required", message=as_text(step.question), tool_call_id=call_id)
     message = f"Allow {step.name} with {arguments_text(step)}?"
     return ui.Interrupt(id=id, reason="tool_call", message=message, tool_call_id=call_id, response_schema=_APPROVAL)

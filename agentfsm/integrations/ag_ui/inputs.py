@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
+from agentfsm.extension import StepView
 from agentfsm.integrations.ag_ui import events
-from agentfsm.runtime.step import Step
 
 BODY_LIMIT = 32 * 2**20
 _ID_LIMIT = 200
@@ -66,12 +66,12 @@ def is_abandoned(reply: Reply) -> bool:
     return isinstance(reply, ui.ResumeEntry) and reply.status == "cancelled"
 
 
-def answer_for(step: Step, reply: Reply) -> Any:
+def answer_for(step: StepView, reply: Reply) -> Any:
     if isinstance(reply, ui.ToolMessage) and events.is_client_tool(step):
         return reply.content if reply.error is None else f"This call failed: {reply.error}"
     if isinstance(reply, ui.ToolMessage):
         raise HTTPException(422, f"Answer {step.name} with an entry in resume.")
-    if step.machine.started:
+    if step.started:
         return None if is_abandoned(reply) else reply.payload
     if is_abandoned(reply):
         return False

@@ -11,10 +11,10 @@ from ag_ui import core as ui
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from agentfsm import Supervisor
+from agentfsm.extension import async_backend
 from agentfsm.integrations.ag_ui import events
 from agentfsm.integrations.ag_ui.transcript import Part, Transcript
-from agentfsm.runtime.hosts import async_host
-from agentfsm.runtime.supervisor import Supervisor
 
 _QUIET = 0.05
 """Seconds to wait for further questions, so that the calls of one turn are asked about together."""
@@ -62,7 +62,7 @@ async def _encoded(given: ui.RunAgentInput, batches: Batches) -> AsyncIterator[s
 async def follow(transcript: Transcript, part: Part, runs: Supervisor) -> Batches:
     position = 0
     while True:
-        with transcript.gate:
+        with transcript.lock:
             batch, ending, changed = part.told[position:], part.ending, transcript.changed
             asking, ended = bool(transcript.questions()), transcript.run.outcome is not None
         position += len(batch)
@@ -76,12 +76,12 @@ async def follow(transcript: Transcript, part: Part, runs: Supervisor) -> Batche
         else:
             if asking:
                 with anyio.move_on_after(_QUIET):
-                    await async_host().wait(changed)
-                with transcript.gate:
+                    await async_backend().wait(changed)
+                with transcript.lock:
                     if not changed.done:
                         transcript.pause()
             with anyio.move_on_after(_KEEP_ALIVE):
-                await async_host().wait(changed)
+                await async_backend().wait(changed)
             if not changed.done:
                 yield []
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ag_ui import core as ui
 
+from agentfsm import EffectStatus
 from agentfsm.integrations.ag_ui import events
 from agentfsm.integrations.ag_ui.transcript import Transcript
-from agentfsm.machine.step import EffectStatus
 from agentfsm.store import operations
 from agentfsm.store.protocol import Transaction
 
@@ -25,7 +25,7 @@ class Thread:
         self._runs = [self._run(transcript) for transcript in transcripts]
 
     def _run(self, transcript: Transcript) -> Data:
-        with transcript.gate:
+        with transcript.lock:
             told, outcome = transcript.told, transcript.run.outcome
             calls = {call_id: _call(transcript, call_id) for call_id in transcript.calls}
             interrupts = events.interrupts(transcript.questions())

@@ -1,27 +1,22 @@
 """One run as AG-UI events, kept so that a client can read them at its own pace, and again.
 
 The protocol has no run that waits: it ends its run at a question, and starts another with the answer. So a transcript
-is in parts, one for each of those. It changes only inside the run's gate.
+is in parts, one for each of those. It changes only inside the run's lock.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from ag_ui import core as ui
 from attrs import define, field
 
+from agentfsm import Observer, Record, Run, Supervisor, Usage
+from agentfsm.extension import NO_USAGE, RunControl, Signal, StepView
 from agentfsm.integrations.ag_ui import events
-from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import StepKind
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.limits import NO_USAGE
-from agentfsm.runtime.run import Run
-from agentfsm.runtime.step import Step
-from agentfsm.runtime.supervisor import Supervisor
 
 
 @define(eq=False)
@@ -35,7 +30,7 @@ class Part:
 class Transcript(Observer):
     def __init__(self, run: Run, request: ui.RunAgentInput, on_start: Callable[[], list[ui.BaseEvent]]) -> None:
         self.run = run
-        self.gate = run._execution.gate
+        self.lock = RunControl(run).lock
         self.part = Part()
         """The part that is being written."""
         self._earlier: list[Part] = []
@@ -46,16 +41,16 @@ class Transcript(Observer):
         self.request_id = request.run_id
         self.opening = [message for message in request.messages[-1:] if isinstance(message, ui.UserMessage)]
         """The user's message that started the run, if one did."""
-        self.calls: dict[str, Step] = {}
+        self.calls: dict[str, StepView] = {}
         self.results: dict[str, str] = {}
         """Both are by the tool call's id."""
-        self.asked: dict[str, Step] = {}
+        self.asked: dict[str, StepView] = {}
         """Each step that has awaited an answer, by the id that the client knows its question by."""
         self._on_start = on_start
         self._taken = {call.id for m in request.messages for call in getattr(m, "tool_calls", None) or ()}
-        self._open: dict[Step, str | None] = {}
+        self._open: dict[StepView, str | None] = {}
         """With its tool call's id, if the client is shown it as one."""
-        self._speaking: dict[Step, str] = {}
+        self._speaking: dict[StepView, str] = {}
         self._message_id = events.wire_id("message", run.id)
         self._said: list[str] = []
         self._state: dict[str, Any] = {}
@@ -77,7 +72,7 @@ class Transcript(Observer):
             self._add(*self._on_start())
             self._tell_state()
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         # A step has its result only after its last row, and the run's row for that comes next.
         for closed in [each for each in self._open if each.closed]:
             self._close(closed)
@@ -86,8 +81,8 @@ class Transcript(Observer):
         elif record.trigger in ("start", "ask", "replay", "skip") and self.part.ending is None:
             self._begin(step, asks=record.trigger == "ask")
 
-    def streamed(self, step: Step, text: str) -> None:
-        if step.spec.kind is StepKind.MODEL and step in self._open and _is_outermost(step):
+    def streamed(self, step: StepView, text: str) -> None:
+        if step.kind is StepKind.MODEL and step in self._open and _is_outermost(step):
             if step not in self._speaking:
                 self._speaking[step] = events.wire_id("message", step.id)
                 self._add(ui.TextMessageStartEvent(message_id=self._speaking[step], role="assistant"))
@@ -103,9 +98,9 @@ class Transcript(Observer):
             self._state = state
             self._add(ui.CustomEvent(name="agentfsm.state", value=state))
 
-    def _begin(self, step: Step, *, asks: bool) -> None:
+    def _begin(self, step: StepView, *, asks: bool) -> None:
         call_id = self._open.setdefault(step, None)
-        if step.spec.kind is StepKind.MODEL and not asks:
+        if step.kind is StepKind.MODEL and not asks:
             if _is_outermost(step):
                 self._message_id = events.wire_id("message", step.id)
         elif call_id is None and (asks or _is_outermost(step)):
@@ -115,8 +110,8 @@ class Transcript(Observer):
             self.asked[call_id if events.is_client_tool(step) else own_id] = step
         self._add()
 
-    def _announce(self, step: Step) -> str:
-        call_id = step.tool_call and step.tool_call.id
+    def _announce(self, step: StepView) -> str:
+        call_id = step.tool_call_id
         if not call_id or call_id in self._taken:  # Models reuse ids, and a client would take two calls for one.
             call_id = events.wire_id("call", step.id)
         self._taken.add(call_id)
@@ -128,15 +123,15 @@ class Transcript(Observer):
         )
         return call_id
 
-    def _close(self, step: Step) -> None:
-        if step.spec.kind is StepKind.MODEL:
-            self.part.usage += step.usage or Usage()
+    def _close(self, step: StepView) -> None:
+        if step.kind is StepKind.MODEL:
+            self.part.usage += step.record().usage or Usage()
             self._end_text(step, incomplete=step.record().incomplete)
         if (call_id := self._open.pop(step)) is not None:
             text = self.results[call_id] = events.result_text(step)
             self._add(events.tool_result(call_id, text))
 
-    def _end_text(self, step: Step, *, incomplete: bool = False) -> None:
+    def _end_text(self, step: StepView, *, incomplete: bool = False) -> None:
         if message_id := self._speaking.pop(step, None):
             metadata = {"agentfsm": {"incomplete": True}} if incomplete else None
             self._add(ui.TextMessageEndEvent(message_id=message_id, metadata=metadata))
@@ -146,15 +141,15 @@ class Transcript(Observer):
     def questions(self) -> events.Questions:
         """Those that are open."""
         latest = {step: id for id, step in self.asked.items()}
-        waiting = [step for step in latest if step.machine.state == "awaiting_input" and not step.interrupted]
+        waiting = [step for step in latest if step.status == "awaiting_input" and not step.interrupted]
         return {latest[step]: (step, self._open[step] or "") for step in waiting}
 
     def pause(self) -> None:
         """Ends the part at its questions, unless a tool is still at work."""
         questions = self.questions()
-        waiting = {work for step, _ in questions.values() for work in step.lineage()}
-        working = (step for step in self._open if step.machine.state == "running" and step not in waiting)
-        if questions and all(step.spec.kind is StepKind.MODEL for step in working):
+        waiting = {each for step, _ in questions.values() for each in _with_outer_steps(step)}
+        working = (step for step in self._open if step.status == "running" and step not in waiting)
+        if questions and all(step.kind is StepKind.MODEL for step in working):
             for step in list(self._speaking):
                 self._end_text(step)
             self._end_part(events.waiting_for(questions))
@@ -167,7 +162,7 @@ class Transcript(Observer):
         if self.run.state in ("completed", "over_budget"):
             with suppress(Exception):
                 answer = await runs.result(self.run)
-        with self.gate:
+        with self.lock:
             self._finish(answer)
 
     def _finish(self, answer: object) -> None:
@@ -190,6 +185,12 @@ class Transcript(Observer):
         self._add()
 
 
-def _is_outermost(step: Step) -> bool:
+def _is_outermost(step: StepView) -> bool:
     """What happens inside a tool, such as another agent's talk, is not the conversation's."""
-    return not any(isinstance(work, Step) for work in step.parent.lineage())
+    return step.outer is None
+
+
+def _with_outer_steps(step: StepView | None) -> Iterator[StepView]:
+    while step is not None:
+        yield step
+        step = step.outer

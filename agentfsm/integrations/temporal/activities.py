@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from agentfsm import NotResumable, Outcome, Run, RunExists, Store
+from agentfsm.extension import Limits, RunControl
 from agentfsm.integrations.temporal import reports
 from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import (
@@ -24,11 +26,8 @@ from agentfsm.integrations.temporal.workflow import (
     Report,
 )
 from agentfsm.machine.effects import UNRESOLVED
-from agentfsm.machine.records import Outcome
-from agentfsm.runtime.run import Limits, Run
 from agentfsm.store import operations
-from agentfsm.store.operations import NotResumable, RunExists
-from agentfsm.store.protocol import Store, StoredRun, StoreUnavailable, Transaction
+from agentfsm.store.protocol import StoredRun, StoreUnavailable, Transaction
 
 T = TypeVar("T")
 
@@ -163,13 +162,11 @@ async def _heed_workflow(run: Run) -> None:
 
 
 async def _execute(run: Run, call: Callable[[], Any]) -> tuple[Outcome, Report]:
-    def keep_answer(tx: Transaction) -> None:
+    def keep_answer(tx: Transaction, answer: Any) -> None:
         """Stores the answer with the run's end, since a completed run can't be resumed to produce it again."""
-        if run.state == "completed":
-            assert run._execution.agent is not None
-            tx.put_checkpoint(run.id, json.dumps(reports.answer_fields(run._execution.agent.answer())))
+        tx.put_checkpoint(run.id, json.dumps(reports.answer_fields(answer)))
 
-    run._execution.keep().with_ending = keep_answer
+    RunControl(run).store_answer(keep_answer)
     answer = {}
     try:
         with suppress(Exception):  # The outcome has it.

@@ -13,17 +13,12 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, WorkflowAlreadyStartedError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
+from agentfsm import Outcome, Run, RunExists, RunStopped, Store
+from agentfsm.extension import STOPPED_IN, Limits, checked_store, checked_text
 from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
 from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import HEARTBEAT_TIMEOUT, MEMO, WORKFLOW, Report, Request, RunWorkflow
 from agentfsm.machine.codec import from_data
-from agentfsm.machine.records import Outcome
-from agentfsm.runtime.errors import STOPPED_IN, RunStopped
-from agentfsm.runtime.review import checked_store
-from agentfsm.runtime.run import Limits, Run
-from agentfsm.runtime.spec import text
-from agentfsm.store.operations import RunExists
-from agentfsm.store.protocol import Store
 
 T = TypeVar("T")
 
@@ -50,7 +45,7 @@ class TemporalAgent(Generic[T]):
     def __init__(self, agent: Callable[..., Any], *, task_queue: str, **limits: Unpack[Limits]) -> None:
         for name in limits.keys() - Limits.__optional_keys__:
             raise TypeError(f"{name} is not a limit. The store goes to `worker`, the id and conversation to `start`.")
-        self.task_queue = text("task_queue", task_queue)
+        self.task_queue = checked_text("task_queue", task_queue)
         self._agent = TypedAgent(agent)
         self._limits = limits
         self._deadline = Run(**limits).remaining  # Bad limits are refused here, and not in each retry.
@@ -72,10 +67,10 @@ class TemporalAgent(Generic[T]):
         self, client: Client, /, *args: Any, id: str | None = None, conversation: str | None = None
     ) -> RemoteRun[T]:
         """The run's id is also its workflow's. Raises `RunExists` if it has been used."""
-        id = os.urandom(8).hex() if id is None else text("id", id)
+        id = os.urandom(8).hex() if id is None else checked_text("id", id)
         request = Request(
             self._agent.encode(args),
-            None if conversation is None else text("conversation", conversation),
+            None if conversation is None else checked_text("conversation", conversation),
             None if self._deadline == inf else self._deadline,
             self._agent.name,
         )

@@ -9,12 +9,10 @@ from typing import Any
 
 from attrs import evolve
 
+from agentfsm import EffectStatus, Outcome, RunState, StepRecord, StepStatus
+from agentfsm.extension import NO_USAGE
 from agentfsm.integrations.temporal.workflow import Report
 from agentfsm.machine.codec import dumps, to_data
-from agentfsm.machine.records import Outcome, StepRecord
-from agentfsm.machine.run import RunState
-from agentfsm.machine.step import EffectStatus, StepStatus
-from agentfsm.runtime.limits import NO_USAGE
 from agentfsm.store import operations
 from agentfsm.store.protocol import StoredRun, Transaction
 
