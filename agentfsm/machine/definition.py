@@ -64,7 +64,7 @@ def _optional_name(value: Name | None) -> str | None:
     return None if value is None else name_of(value)
 
 
-def _names(value: Names) -> tuple[str, ...]:
+def names_of(value: Names) -> tuple[str, ...]:
     single = isinstance(value, str | Enum) or not isinstance(value, Iterable)
     names = map(name_of, [value] if single else value)  # type: ignore[arg-type]
     # A set's order differs between processes, and committed diagrams would go stale at random.
@@ -72,14 +72,14 @@ def _names(value: Names) -> tuple[str, ...]:
 
 
 def _texts(value: Names) -> tuple[str, ...]:
-    for name in (names := _names(value)):
+    for name in (names := names_of(value)):
         if not isinstance(name, str):
             raise InvalidDefinition(f"{name!r} is not a name. List tools and states by their names, as strings.")
     return names
 
 
 def _actors(value: Names) -> tuple[Actor, ...]:
-    for name in (names := _names(value)):
+    for name in (names := names_of(value)):
         if name not in list(Actor):
             raise InvalidDefinition(
                 f"by={name!r} is unknown. Use 'agent' (code inside the run), 'caller' (code outside it) or 'model'."
@@ -87,9 +87,9 @@ def _actors(value: Names) -> tuple[Actor, ...]:
     return tuple(map(Actor, names))
 
 
-def _name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
+def name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
     if not isinstance(value, Mapping):
-        raise InvalidDefinition(f"tools and groups are dicts of lists, as in {{'triage': ['find']}}, not {value!r}.")
+        raise InvalidDefinition(f"Give a dict of lists, as in {{'triage': ['find']}}, not {value!r}.")
     return MappingProxyType({name_of(key): _texts(names) for key, names in value.items()})
 
 
@@ -118,7 +118,7 @@ def _states_named(name: str, definition: Definition) -> tuple[str, ...]:
 
 def _tools(value: Mapping[Any, Names], definition: Definition) -> Mapping[str, tuple[str, ...]]:
     allowed: dict[str, tuple[str, ...]] = {}
-    for key, tools in _name_lists(value).items():
+    for key, tools in name_lists(value).items():
         for state in _states_named(key, definition):
             merged = dict.fromkeys((*allowed.get(state, ()), *tools))
             allowed[state] = (ALL_TOOLS,) if ALL_TOOLS in merged else tuple(merged)
@@ -157,10 +157,10 @@ class Row:
     """On `trigger`, go from any `source` to `dest` (`None` stays) if all `guards` pass and none in `unless` does."""
 
     trigger: str = field(converter=name_of)
-    source: tuple[str, ...] = field(converter=_names)
+    source: tuple[str, ...] = field(converter=names_of)
     dest: str | None = field(default=None, converter=_optional_name)
-    guards: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
-    unless: tuple[str, ...] = field(default=(), converter=_names, kw_only=True)
+    guards: tuple[str, ...] = field(default=(), converter=names_of, kw_only=True)
+    unless: tuple[str, ...] = field(default=(), converter=names_of, kw_only=True)
     on: tuple[str, ...] = field(default=(), converter=_texts, kw_only=True)
     """The row fires when one of these tools is known to have succeeded. Its guards read `facts.result`."""
     after: float | None = field(default=None, kw_only=True)
@@ -197,10 +197,10 @@ class Definition:
     """States, rows and named guards. For one state and trigger, the first row whose guards pass is taken."""
 
     name: str = "phases"
-    states: tuple[str, ...] = field(converter=_names)
+    states: tuple[str, ...] = field(converter=names_of)
     initial: str = field(converter=name_of)
-    final: tuple[str, ...] = field(default=(), converter=_names)
-    groups: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_name_lists, hash=False)
+    final: tuple[str, ...] = field(default=(), converter=names_of)
+    groups: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=name_lists, hash=False)
     """Named sets of states. One given as a row's source, or as a key below, is replaced by its states."""
     rows: tuple[Row, ...] = field(converter=_with_groups(_rows))  # type: ignore[misc]
     guards: Mapping[str, Guard] = field(default=(), converter=_guards, hash=False)
@@ -244,6 +244,10 @@ class Definition:
 
     def rows_from(self, state: str) -> list[Row]:
         return [row for row in self.rows if state in row.source]
+
+    def rows_on(self, state: str, tool: str) -> list[Row]:
+        """The rows that a success of `tool` may take from `state`, in the order in which they are tried."""
+        return [row for row in self.rows if tool in row.on and state in row.source]
 
     def allows(self, state: str, tool: str, *, write: bool) -> bool:
         """Whether a tool may be called in a phase. Without `tools` all may, and in an unlisted end only reads."""

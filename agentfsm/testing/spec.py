@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import reprlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import field, frozen
 
 from agentfsm.diagram.export import description
-from agentfsm.machine.definition import Definition, Row
+from agentfsm.machine.definition import Actor, Definition, Row, name_lists
 from agentfsm.machine.engine import Machine
+from agentfsm.machine.facts import as_facts
+from agentfsm.testing.claims import Claims, History, may_write
 from agentfsm.testing.coverage import uncounted
 from agentfsm.testing.guards import demands, values_that
 from agentfsm.testing.search import Move
@@ -24,7 +25,7 @@ _brief.maxother = _brief.maxstring = 120
 def _samples(facts: Iterable[Any]) -> tuple[Any, ...]:
     if not isinstance(facts, Iterable) or isinstance(facts, Mapping | str) or hasattr(facts, "_fields"):
         raise TypeError("facts is a list of the values that guards may be given. Put this one in a list.")
-    return tuple(facts)
+    return tuple(map(as_facts, facts))
 
 
 def _invariants(invariants: Iterable[Invariant]) -> tuple[Invariant, ...]:
@@ -42,84 +43,118 @@ class Spec:
 
     definition: Definition
     facts: tuple[Any, ...] = field(default=(), converter=_samples, kw_only=True)
-    """Any trigger may be fired with any of these, and the real guards judge. Without them, guards go both ways."""
+    """Any trigger may be fired with any of these dicts or objects. Without them, each guard goes both ways."""
     update: Callable[[Any, str], Any] | None = field(default=None, kw_only=True)
     """Returns the facts after a trigger was taken. With it, `facts` are only the starting values."""
     invariants: tuple[Invariant, ...] = field(default=(), converter=_invariants, kw_only=True)
     """Functions of a state and the facts that it is reached with, which must always be true."""
+    requires: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=name_lists, kw_only=True)
+    """For a tool, the triggers or phases that every path must have passed before it allows that tool."""
+    at_most: Mapping[str, int] = field(factory=dict, converter=dict, kw_only=True)
+    """For a write, the most times that any path may let it succeed."""
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.definition, Definition):
             raise TypeError(f"A {type(self.definition).__name__} can't be checked. Give a Definition.")
         if self.update and not self.facts:
             raise ValueError("update needs facts to start from. Give facts=[...].")
+        Claims(self.definition, self.requires, self.at_most)  # Refuses a name that the table doesn't have.
+
+
+def _possible(rows: list[Row]) -> Iterator[Row | None]:
+    """Each of these rivals that some guard values would choose, and `None` if some would choose none."""
+    wanted = list(map(demands, rows))
+    for place, row in enumerate([*rows, None]):
+        if values_that(take=wanted[place : place + 1], skip=wanted[:place]) is not None:
+            yield row
+
+
+class _Configuration(NamedTuple):
+    state: str
+    facts: Any
+    """`None`, unless `update` carries them along."""
+    history: History
 
 
 class SpecSpace:
-    """A configuration is a state, and the facts if `update` carries them along."""
+    """From each configuration, any trigger may be fired, and any tool that the phase allows may succeed."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.definition = uncounted(spec.definition)
         self.definitions = [self.definition]
-        self.invariants = [_title(test, number) for number, test in enumerate(spec.invariants, 1)]
+        self.claims = Claims(spec.definition, spec.requires, spec.at_most)
+        self.titles = [_title(test, number) for number, test in enumerate(spec.invariants, 1)]
+        self.invariants = [*self.titles, *self.claims.titles]
         self.scope = "with the real guards" if spec.facts else "with each guard both passing and failing"
-        self.triggers: dict[str, dict[str, None]] = defaultdict(dict)
-        for row in self.definition.rows:
-            for source in row.source:
-                self.triggers[source][row.trigger] = None
+        if self.claims.tools and not self.definition.writes:
+            self.scope += f", and with {' and '.join(self.claims.tools)} taken to write"
+        self.rows = {state: self.definition.rows_from(state) for state in self.definition.states}
 
-    def state(self, configuration: tuple[str, Any]) -> str:
-        return configuration[0]
+    def state(self, configuration: _Configuration) -> str:
+        return configuration.state
 
     def starts(self) -> Iterator[Move]:
+        initial = self.definition.initial
         for facts in self.spec.facts or [None]:
             label = f"start with {_brief.repr(facts)}" if self.spec.update else ""
-            yield self._arrival(label, self.definition.initial, facts)
+            yield self._arrival(label, initial, facts, self.claims.after_passing({initial}, History()))
 
-    def moves(self, configuration: tuple[str, Any]) -> Iterator[Move]:
-        state, carried = configuration
-        for trigger in self.triggers[state]:
-            if self.spec.facts:
-                for facts in [carried] if self.spec.update else self.spec.facts:
-                    yield from self._fired(state, trigger, facts)
+    def moves(self, here: _Configuration) -> Iterator[Move]:
+        state, rows = here.state, self.rows[here.state]
+        for trigger in dict.fromkeys(row.trigger for row in rows if not row.on or row.by != (Actor.RUNTIME,)):
+            yield from self._tries(here, self.definition.rows_for(state, trigger), trigger)
+        for tool in dict.fromkeys([*(tool for row in rows for tool in row.on), *self.claims.tools]):
+            if not self.definition.allows(state, tool, write=may_write(self.definition, tool)):
+                continue
+            if broken := list(self.claims.broken_by(tool, here.history)):
+                yield Move(f"{state}: {tool} is allowed", None, broken=broken)
             else:
-                rows = self.definition.rows_for(state, trigger)
-                wanted = list(map(demands, rows))
-                for place, row in enumerate(rows):
-                    if values_that(take=[wanted[place]], skip=wanted[:place]) is not None:
-                        yield self._taken(state, row, None)
+                called = here._replace(history=self.claims.after_call(tool, here.history))
+                yield from self._tries(called, self.definition.rows_on(state, tool), f"{tool} succeeds", stays=True)
 
-    def _fired(self, state: str, trigger: str, facts: Any) -> Iterator[Move]:
-        try:
-            culprit = f"A guard of {trigger!r}"
-            edge = Machine(self.definition, state).attempt(trigger, facts)
-            culprit = "update"
-            after = self.spec.update(facts, trigger) if edge and self.spec.update else facts
-        except Exception as error:
-            label = f"{state}: {trigger}, with {_brief.repr(facts)}"
-            yield Move(label, None, broken=[f"{culprit} raised {error!r}."])
-            return
-        if edge:
-            yield self._taken(state, edge.row, after)
+    def _tries(self, here: _Configuration, rows: list[Row], event: str, *, stays: bool = False) -> Iterator[Move]:
+        """Each way in which rival rows can decide. With `stays`, the event is a move even if it takes none of them."""
+        for facts in [here.facts] if self.spec.update else self.spec.facts or [None]:
+            culprit = f"A guard of {event!r}"
+            try:
+                taken = [self._judged(here.state, rows, facts)] if self.spec.facts else list(_possible(rows))
+                culprit = "update"
+                if taken[0] and self.spec.update:
+                    facts = as_facts(self.spec.update(facts, taken[0].trigger))
+            except Exception as error:
+                label = f"{here.state}: {event}, with {_brief.repr(facts)}"
+                yield Move(label, None, broken=[f"{culprit} raised {error!r}."])
+                continue
+            for row in taken:
+                if row:
+                    yield self._taken(here, row, facts, f"{event}: " if stays else "")
+                elif stays:
+                    yield Move(f"{here.state}: {event}", here)
 
-    def _taken(self, source: str, row: Row, facts: Any) -> Move:
+    def _judged(self, state: str, rows: list[Row], facts: Any) -> Row | None:
+        machine = Machine(self.definition, state)
+        return next((row for row in rows if machine.edge(state, row).execute(machine, facts)), None)
+
+    def _taken(self, here: _Configuration, row: Row, facts: Any, cause: str) -> Move:
         shown = f", {'giving' if self.spec.update else 'with'} {_brief.repr(facts)}" if self.spec.facts else ""
-        move = self._arrival(f"{source}: {row.id}{shown}", row.dest or source, facts)
-        return move._replace(rows=[(self.definition.name, source, row.id)])
+        dest = row.dest or here.state
+        history = self.claims.after_passing({row.trigger, dest}, here.history)
+        move = self._arrival(f"{here.state}: {cause}{row.id}{shown}", dest, facts, history)
+        return move._replace(rows=[(self.definition.name, here.state, row.id)])
 
-    def _arrival(self, label: str, state: str, facts: Any) -> Move:
+    def _arrival(self, label: str, state: str, facts: Any, history: History) -> Move:
         carried = facts if self.spec.update else None
         try:
             hash(carried)
         except TypeError:
             raise TypeError(
-                f"With update, facts must be hashable, and {_brief.repr(facts)} is not. Use a NamedTuple."
+                f"With update, facts must be hashable, and {_brief.repr(facts)} is not. Use tuples for its lists."
             ) from None
-        return Move(label, (state, carried), broken=list(self._broken(state, facts)))
+        return Move(label, _Configuration(state, carried, history), broken=list(self._broken(state, facts)))
 
     def _broken(self, state: str, facts: Any) -> Iterator[str]:
-        for title, test in zip(self.invariants, self.spec.invariants, strict=True):
+        for title, test in zip(self.titles, self.spec.invariants, strict=True):
             try:
                 if not test(state, facts):
                     yield title

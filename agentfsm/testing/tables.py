@@ -8,9 +8,11 @@ from itertools import product
 from operator import methodcaller
 from typing import Any
 
-from agentfsm.machine.definition import Actor, Definition, Name, Row, name_of
+from agentfsm.machine.definition import Actor, Definition, Name, Names, Row, name_of, names_of
 from agentfsm.machine.engine import Machine, TransitionRefused
+from agentfsm.machine.facts import as_facts
 from agentfsm.machine.text import printable
+from agentfsm.machine.validation import ALL_TOOLS
 from agentfsm.testing.coverage import uncounted
 from agentfsm.testing.guards import Values, demands, in_words, values_that
 
@@ -21,12 +23,13 @@ def table_tests(
     *,
     facts: Any = None,
     by: Actor | str | None = None,
+    tools: Mapping[Any, Names] | None = None,
 ) -> Callable[..., None]:
     """A pytest test, to be given a name that starts with `test_`. Whatever `allowed` doesn't list must be refused.
 
     `allowed` maps `(state, trigger, *guards)` to the next state. The state may be a tuple of states, a guard may be
     `"not name"`, and the first entry whose guards pass counts. Guards are tried both ways, unless `facts` is given for
-    the real ones to judge. With `by`, triggers are fired as that actor.
+    the real ones to judge. With `by`, triggers are fired as that actor. `tools` pins what each phase allows.
     """
     import pytest
 
@@ -39,11 +42,22 @@ def table_tests(
     stand_ins = {name: methodcaller("get", name) for name in definition.guards}
     subject = uncounted(definition, guards=stand_ins if facts is None else definition.guards)
     actor = None if by is None else Actor(by)
-    cases = list(dict.fromkeys([*product(definition.states, definition.triggers), *expected]))
+    cases: list[tuple[str, str | None]] = [
+        *dict.fromkeys([*product(definition.states, definition.triggers), *expected])
+    ]
+    pinned = {state: names_of(names) for states, names in (tools or {}).items() for state in names_of(states)}
+    if tools is not None:
+        cases += [(state, None) for state in dict.fromkeys([*definition.states, *pinned])]
 
-    @pytest.mark.parametrize(("state", "trigger"), cases, ids=[f"{state}-{trigger}" for state, trigger in cases])
-    def test(state: str, trigger: str) -> None:
-        if difference := _difference(subject, state, trigger, expected.get((state, trigger), []), facts, actor):
+    @pytest.mark.parametrize(("state", "trigger"), cases, ids=[f"{state}-{name or 'tools'}" for state, name in cases])
+    def test(state: str, trigger: str | None) -> None:
+        if state not in definition.states:
+            difference = [f"{definition.name!r} has no state {state!r}. It has {list(definition.states)}."]
+        elif trigger is None:
+            difference = _tools_difference(definition, state, pinned.get(state, ()))
+        else:
+            difference = _difference(subject, state, trigger, expected[state, trigger], as_facts(facts), actor)
+        if difference:
             pytest.fail("\n".join(map(printable, difference)), pytrace=False)
 
     return test
@@ -58,14 +72,20 @@ def _expectation(key: tuple[Any, ...], dest: Name | None) -> Row:
     return Row(trigger, states, dest, guards=guards, unless=unless)
 
 
+def _tools_difference(definition: Definition, state: str, expected: tuple[str, ...]) -> list[str]:
+    found = definition.tools.get(state, ()) if definition.tools else (ALL_TOOLS,)
+    if set(found) == set(expected):
+        return []
+    return [f"The tools of {state!r}", f"  expected  {sorted(expected)}", f"  found     {sorted(found)}"]
+
+
 def _difference(
     definition: Definition, state: str, trigger: str, expected: list[Row], facts: Any, by: Actor | None
 ) -> list[str]:
     named = [guard for row in expected for guard in demands(row)]
-    for kind, names, known in (("state", [state], definition.states), ("guard", named, definition.guards)):
-        for name in names:
-            if name not in known:
-                return [f"{definition.name!r} has no {kind} {name!r}. It has {list(known)}."]
+    for name in named:
+        if name not in definition.guards:
+            return [f"{definition.name!r} has no guard {name!r}. It has {list(definition.guards)}."]
     rows = definition.rows_for(state, trigger)
     judged = None if facts is None else {guard: bool(definition.guards[guard](facts)) for guard in named}
     for values in _telling_values(rows, expected) if judged is None else [judged]:

@@ -62,7 +62,7 @@ BAD = {
     "There is no wildcard": {"rows": [Row("go", "*", "b")]},
     "as a list, not as a Row": {"rows": GO},
     "as a list, not as a set": {"rows": {GO}},
-    "tools and groups are dicts": {"tools": ["refund"]},
+    "Give a dict of lists": {"tools": ["refund"]},
     "guard 'ok' has no name of its own": {"guards": ["ok"]},
     "has no name of its own": {"guards": [under(50), under(500)]},
     "both to pass and to fail": {"rows": [Row("go", "a", "b", guards="ok", unless="ok")]},

@@ -117,12 +117,97 @@ def test_a_search_that_reaches_its_bound_says_so():
         ({"facts": {"cents": 5}}, "Put this one in a list"),
         ({"facts": Order(5)}, "Put this one in a list"),
         ({"update": count_payments}, "update needs facts"),
-        ({"facts": [{}], "update": count_payments}, "must be hashable"),
+        ({"facts": [{"lines": []}], "update": count_payments}, "must be hashable"),
     ],
 )
 def test_a_bad_spec_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(Spec(refunds(), **options))
+
+
+def support(*extra, refunded=(), **tools):
+    return Definition(
+        states=["verify", "serve", "paid", "human"],
+        initial="verify",
+        final=["paid", "human"],
+        tools={"verify": ["find_user"], "serve": ["find_order", "refund"], **tools},
+        guards={"found": lambda facts: facts.result is not None},
+        rows=[
+            Row("verified", "verify", "serve", on="find_user", guards="found"),
+            Row("give_up", "verify", "human", after_turns=4),
+            Row("refunded", "serve", "paid", on="refund", guards=refunded),
+            Row("escalate", "serve", "human", by="model"),
+            *extra,
+        ],
+    )
+
+
+VERIFIED, REFUNDED = "verify: find_user succeeds: verified [found] -> serve", "serve: refund succeeds: refunded -> paid"
+
+
+@pytest.mark.parametrize("facts", [[], [{"result": None}, {"result": "ada"}]])
+def test_claims_about_tools_are_proved(facts):
+    report = check(Spec(support(), facts=facts, requires={"refund": ["verified", "serve"]}, at_most={"refund": 1}))
+    assert str(report).splitlines()[2:] == [
+        "Holds: refund is allowed only after verified.",
+        "Holds: refund is allowed only after serve.",
+        "Holds: refund is allowed at most once.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "path"),
+    [
+        (support(Row("skip", "verify", "serve")), ("verify: skip -> serve", "serve: refund is allowed")),
+        (support(verify="*"), ("verify: refund is allowed",)),
+        (attrs.evolve(support(), writes="find_user"), ("verify: give_up -> human", "human: refund is allowed")),
+    ],
+)
+def test_a_tool_that_is_allowed_too_early_comes_with_a_shortest_path(table, path):
+    (problem,) = problems(Spec(table, requires={"refund": "verified"}))
+    assert (problem.message, problem.path) == ("Broken: refund is allowed only after verified.", path)
+
+
+@pytest.mark.parametrize(
+    ("table", "path"),
+    [
+        (support(Row("more", "paid", "serve")), (REFUNDED, "paid: more -> serve", "serve: refund is allowed")),
+        (support(paid=["refund"]), (REFUNDED, "paid: refund is allowed")),
+        (support(refunded="found"), ("serve: refund succeeds", "serve: refund is allowed")),
+    ],
+)
+def test_a_write_that_is_allowed_too_often_comes_with_a_shortest_path(table, path):
+    (problem,) = problems(Spec(table, at_most={"refund": 1}))
+    assert (problem.message, problem.path) == ("Broken: refund is allowed at most once.", (VERIFIED, *path))
+
+
+def test_rows_on_one_tool_are_rivals_whatever_their_triggers():
+    rows = [Row("unknown", "verify", "human", on="find_user", unless="found"), Row("odd", "verify", on="find_user")]
+    assert [problem.message for problem in problems(support(*rows))] == ["Never taken: phases: verify: odd -> (stays)"]
+
+
+@pytest.mark.parametrize(
+    ("claims", "message"),
+    [
+        ({"requires": {"refnd": "verified"}}, "no tool 'refnd'. Did you mean 'refund'"),
+        ({"at_most": {"refnd": 1}}, "no tool 'refnd'"),
+        ({"requires": {"refund": "verifed"}}, "no trigger or phase 'verifed'. Did you mean 'verified'"),
+        ({"at_most": {"refund": "1"}}, "Give a whole number"),
+        ({"at_most": {"find_order": 1}}, "it is not in writes"),
+    ],
+)
+def test_a_claim_that_would_prove_nothing_is_refused(claims, message):
+    with pytest.raises(ValueError, match=message):
+        Spec(attrs.evolve(support(), writes="refund"), **claims)
+
+
+def test_a_dict_of_facts_is_read_as_attributes_and_can_be_carried_along():
+    def count(facts, trigger):
+        return {**facts, "items": facts.items + (trigger == "again")}
+
+    table = refunds(Row("again", "paying", "triage"))
+    spec = Spec(table, facts=[{"cents": 5, "items": 0}], update=count, invariants=lambda _, facts: facts["items"] < 2)
+    assert problems(spec)[0].path[-1] == "paying: again -> triage, giving {'cents': 5, 'items': 2}"
 
 
 DEMANDS = st.lists(st.dictionaries(st.sampled_from("abcd"), st.booleans(), max_size=3), max_size=5)

@@ -14,14 +14,16 @@ REFUNDS = Definition(
     states=["triage", "review", "paid"],
     initial="triage",
     final="paid",
-    guards={"small": lambda cents: cents < 100, "flagged": bool},
+    guards={"small": lambda facts: facts.cents < 100, "flagged": bool},
     rows=ROWS,
 )
 NOTES = {(("triage", "review"), "note"): None}
 ALLOWED = {("triage", "pay", "small"): "paid", ("triage", "pay"): "review", ("review", "approve"): "paid", **NOTES}
 
 test_the_table = table_tests(REFUNDS, ALLOWED)
-test_the_agent_with_a_large_refund = table_tests(REFUNDS, {("triage", "pay"): "review", **NOTES}, facts=100, by="agent")
+test_the_agent_with_a_large_refund = table_tests(
+    REFUNDS, {("triage", "pay"): "review", **NOTES}, facts={"cents": 100}, by="agent"
+)
 
 
 def failures(definition, allowed, **options):
@@ -83,7 +85,21 @@ def test_an_expectation_that_names_nothing_in_the_table_fails(key, text):
 
 def test_with_facts_the_real_guard_decides():
     allowed = {("triage", "pay"): "review", **NOTES}
-    assert list(failures(REFUNDS, allowed, facts=0, by="agent")) == [("triage", "pay")]
+    assert list(failures(REFUNDS, allowed, facts={"cents": 0}, by="agent")) == [("triage", "pay")]
+
+
+def test_each_phases_tools_can_be_pinned():
+    table, pinned = (
+        attrs.evolve(REFUNDS, tools={"triage": ["find"], "review": ["find"]}),
+        {("triage", "review"): "find"},
+    )
+    assert failures(table, ALLOWED, tools=pinned) == {}
+    wider = attrs.evolve(table, tools={"triage": ["find"], "review": ["find", "refund"], "paid": "*"})
+    assert failures(wider, ALLOWED, tools=pinned) == {
+        ("review", None): "The tools of 'review'\n  expected  ['find']\n  found     ['find', 'refund']",
+        ("paid", None): "The tools of 'paid'\n  expected  []\n  found     ['*']",
+    }
+    assert len(failures(REFUNDS, ALLOWED, tools={})) == len(REFUNDS.states)
 
 
 def test_a_key_that_is_not_a_pair_is_refused():
