@@ -10,7 +10,7 @@ from agentfsm.cli.errors import refuse
 
 def check(
     target: Annotated[
-        str, typer.Argument(help="run, step, a JSON export, or FILE.py:NAME of a Definition or Spec.")
+        str, typer.Argument(help="run, step, a JSON export, or FILE.py:NAME of a machine or Spec.")
     ] = "run",
     bound: Annotated[int, typer.Option(min=1, help="The most configurations to search.")] = 100_000,
 ) -> None:
@@ -20,7 +20,7 @@ def check(
     """
     from agentfsm import testing
 
-    subject = find(target)
+    subject = find(target, callbacks=True)
     try:
         typer.echo(testing.check(subject, bound=bound))
     except testing.CheckFailed as failure:

@@ -7,21 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
+import transitions
 import typer
 
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.loading import is_module_name, load
+from agentfsm.machine.built_in import BUILT_IN
 from agentfsm.machine.definition import Definition
-from agentfsm.machine.run import RUN
-from agentfsm.machine.step import STEP
 from agentfsm.machine.text import printable
 from agentfsm.machine.validation import InvalidDefinition
 
-BUILT_IN = {machine.name: machine for machine in (RUN, STEP)}
 DIFFERENT = 1
-_TARGET = "run, step, FILE.py:NAME or a JSON export"
+_TARGET = f"{', '.join(BUILT_IN)}, FILE.py:NAME or a JSON export"
 
 
 class Format(StrEnum):
@@ -33,14 +32,34 @@ class Format(StrEnum):
     JSON = "json"
 
 
-def definition(target: str) -> Definition:
-    if not isinstance(found := find(target), Definition):
-        refuse(f"{target} is a {type(found).__name__}. Name a Definition.")
+class _File(NamedTuple):
+    machine: Definition
+    path: Path
+    format: str
+    overview: bool
+
+
+def definition(target: str, *, callbacks: bool = False) -> Definition:
+    if not isinstance(found := find(target, callbacks=callbacks), Definition):
+        refuse(f"{target} is a {type(found).__name__}. Name a Definition or a transitions.Machine.")
     return found
 
 
-def find(target: str) -> Any:
-    """What `run`, `step`, `FILE.py:NAME`, `module:NAME` or the path of a JSON export stands for."""
+def find(target: str, *, callbacks: bool = False) -> Any:
+    """What a target stands for. With `callbacks`, a `transitions.Machine` may have some, which are left out."""
+    found = _loaded(target)
+    try:
+        is_theirs = isinstance(found, transitions.Machine)
+        return Definition.from_transitions(found, ignore_callbacks=callbacks) if is_theirs else found
+    except InvalidDefinition as error:
+        refuse(f"{target}: {error}")
+
+
+def _drawable(target: str) -> Definition:
+    return definition(target, callbacks=True)
+
+
+def _loaded(target: str) -> Any:
     from agentfsm.diagram.export import from_json
 
     if target in BUILT_IN:
@@ -63,7 +82,9 @@ def find(target: str) -> Any:
 
 
 def diagram(
-    target: Annotated[str | None, typer.Argument(help=f"{_TARGET}. By default run, and for a folder step too.")] = None,
+    target: Annotated[
+        str | None, typer.Argument(help=f"{_TARGET}. By default run, and for a folder all of ours.")
+    ] = None,
     format: Annotated[
         Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By default the file's, or dot.")
     ] = None,
@@ -72,6 +93,7 @@ def diagram(
         str | None, typer.Option(help="Write nothing, and exit 1 if this file or folder is stale.")
     ] = None,
     stops: Annotated[bool, typer.Option(help="Draw the run's stops around your own phases.")] = True,
+    overview: Annotated[bool, typer.Option("--overview", help="Draw each group as one state, without guards.")] = False,
 ) -> None:
     """Draw a machine, or check that committed diagrams are up to date."""
     from agentfsm.diagram import formats
@@ -82,26 +104,38 @@ def diagram(
     around = None if stops else False
     with _reported():
         if place is None:
-            _print(formats.content(definition(target or "run"), format or "dot", stops=around), format)
+            _print(
+                formats.content(_drawable(target or "run"), format or "dot", stops=around, overview=overview), format
+            )
             return
         path, folder = Path(place), place.endswith(("/", "\\")) or Path(place).is_dir()
         if check is not None and not path.exists():
             refuse(f"There is no {place}. Write it first, with --output.")
         if folder:
-            machines = [definition(target)] if target else list(BUILT_IN.values())
-            files = [file for machine in machines for file in _files(machine, path, format, there=check is not None)]
+            views = [(_drawable(target), overview)] if target else _our_views(overview)
+            files = [file for view in views for file in _files(*view, path, format, there=check is not None)]
+            if not files:
+                mend = "Name its machine (FILE.py:NAME), or write one with --output."
+                refuse(f"{path} has no diagram named {_stem(*views[0])}.*. {mend}")
         else:
-            files = [(definition(target or _owner(path)), path, format or formats.format_of(path))]
+            machine, brief = (_drawable(target), False) if target else _our_view(path)
+            files = [_File(machine, path, format or formats.format_of(path), overview or brief)]
         if check is None:
-            for path, data in [(path, formats.content(machine, kind, stops=around)) for machine, path, kind in files]:
-                formats.save(path, data)
+            contents = [formats.content(f.machine, f.format, stops=around, overview=f.overview) for f in files]
+            for file, data in zip(files, contents, strict=True):
+                formats.save(file.path, data)
             return
-        stale = [path for machine, path, kind in files if not formats.is_fresh(machine, path, kind, stops=around)]
+        stale = [
+            f.path
+            for f in files
+            if not formats.is_fresh(f.machine, f.path, f.format, stops=around, overview=f.overview)
+        ]
     if stale:
         options = [
             *([target] if target else []),
             *(["--format", format] if format else []),
             *["--no-stops"] * (not stops),
+            *["--overview"] * overview,
         ]
         mend = shlex.join(["agentfsm", "diagram", *options, "-o", place])
         for line in (*(f"{path} is stale." for path in stale), f"To update: {mend}"):
@@ -141,7 +175,7 @@ def _apart(target: str) -> Definition:
     """Two checkouts have modules of the same names, and each file must get those of its own."""
     path, modules = list(sys.path), set(sys.modules)
     try:
-        return definition(target)
+        return _drawable(target)
     finally:
         added = [Path(folder) for folder in sys.path if folder not in path]
         for name in set(sys.modules) - modules:
@@ -151,22 +185,26 @@ def _apart(target: str) -> Definition:
         sys.path[:] = path
 
 
-def _owner(path: Path) -> str:
-    return path.stem if path.stem in BUILT_IN else "run"
+def _our_views(overview: bool) -> list[tuple[Definition, bool]]:
+    """What `diagrams/` holds: each of our tables in full, and the run's overview."""
+    return [*([] if overview else ((machine, False) for machine in BUILT_IN.values())), (BUILT_IN["run"], True)]
 
 
-def _files(
-    machine: Definition, folder: Path, only: Format | None, *, there: bool
-) -> list[tuple[Definition, Path, str]]:
+def _our_view(path: Path) -> tuple[Definition, bool]:
+    return next((view for view in _our_views(False) if _stem(*view) == path.stem), (BUILT_IN["run"], False))
+
+
+def _stem(machine: Definition, overview: bool) -> str:
+    return (re.sub(r"[^\w-]", "_", machine.name) or "_") + "-overview" * overview
+
+
+def _files(machine: Definition, overview: bool, folder: Path, only: Format | None, *, there: bool) -> list[_File]:
     """With `there`, those that exist: which formats to commit is the user's choice."""
-    from agentfsm.diagram.formats import SUFFIXES
+    from agentfsm.diagram.formats import DRAWINGS, SUFFIXES
 
-    stem = re.sub(r"[^\w-]", "_", machine.name) or "_"
-    files = [(machine, folder / (stem + suffix), kind) for kind, suffix in SUFFIXES.items() if only in (None, kind)]
-    files = [file for file in files if not there or file[1].exists()]
-    if not files:
-        refuse(f"{folder} has no diagram named {stem}.*. Name its machine (FILE.py:NAME), or write one with --output.")
-    return files
+    kinds = [kind for kind in (DRAWINGS if overview else SUFFIXES) if only in (None, kind)]
+    files = [_File(machine, folder / (_stem(machine, overview) + SUFFIXES[kind]), kind, overview) for kind in kinds]
+    return [file for file in files if not there or file.path.exists()]
 
 
 def _print(data: bytes, format: Format | None) -> None:

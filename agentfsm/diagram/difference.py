@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from functools import cached_property
+from textwrap import shorten
 
 from attrs import evolve, frozen
 
-from agentfsm.diagram.export import description
-from agentfsm.diagram.markdown import code, destination, document, prose, table
-from agentfsm.diagram.moves import Mark, Move, moves_of
-from agentfsm.diagram.picture import Picture, compose, node_of
-from agentfsm.machine.definition import Definition, Row
+from agentfsm.diagram.guards import code_of, description
+from agentfsm.diagram.markdown import code, destination, document, listing, prose, table
+from agentfsm.diagram.moves import Mark, Move, cause_of, moves_of
+from agentfsm.diagram.picture import Picture, compose, node_of, tools_in_words, wrapped
+from agentfsm.machine.definition import Actor, Definition, Row
+from agentfsm.machine.validation import ALL_TOOLS
 
+Lines = tuple[str, ...]
 _ADDED, _REMOVED = Mark("added", "green", "added"), Mark("removed", "red", "removed")
 _CHANGED = Mark("changed", "blue", "changed")
 
@@ -50,11 +54,24 @@ class Difference:
 
     def _others(self) -> list[list[str]]:
         old, new = _properties(self.old), _properties(self.new)
-        return [[key, old.get(key, ""), new.get(key, "")] for key in new | old if old.get(key) != new.get(key)]
+        others = [[key, old.get(key, ""), new.get(key, "")] for key in new | old if old.get(key) != new.get(key)]
+        return others + [[f"code of {code(name)}", *map(listing, sides)] for name, sides in self._edits.items()]
+
+    @cached_property
+    def _code(self) -> dict[str, tuple[Lines | None, Lines | None]]:
+        old, new = self.old.guards, self.new.guards
+        return {name: (code_of(old[name]), code_of(new[name])) for name in new if name in old}
+
+    @cached_property
+    def _edits(self) -> dict[str, tuple[Lines, Lines]]:
+        """For each guard whose code has changed, the lines that it lost and those that it gained."""
+        return {name: _edit(old, new) for name, (old, new) in self._code.items() if old and new and old != new}
 
     def to_markdown(self) -> str:
+        unread = [name for name, sides in self._code.items() if None in sides]
+        caveat = f"An export has no code for {code(*unread)}, so that was not compared." if unread else ""
         if not self:
-            return f"No change to the {code(self.new.name)} machine.\n"
+            return document(f"No change to the {code(self.new.name)} machine.", caveat)
         sources = defaultdict(list)
         for change in self.changes:
             row = change.after or change.before
@@ -67,11 +84,18 @@ class Difference:
                 ([kind, code(*states), *cells] for (kind, *cells), states in sources.items()),
             ),
             table(["What", "Before", "After"], self._others()),
+            caveat,
         )
 
     def picture(self) -> Picture:
         """The new machine, and in red what only the old one had."""
-        marks = {(c.source, c.after.id): _CHANGED if c.before else _ADDED for c in self.changes if c.after}
+        marks = {
+            (source, row.id): evolve(_CHANGED, note=f"{' and '.join(edited)} changed")
+            for row in self.new.rows
+            for source in row.source
+            if (edited := [name for name in (*row.guards, *row.unless) if name in self._edits])
+        }
+        marks |= {(c.source, c.after.id): _mark(c) for c in self.changes if c.after}
         gone = {(c.source, c.before.id) for c in self.changes if c.before} - marks.keys()
         moves: list[Move] = moves_of(self.new, marks)
         moves += [evolve(move, mark=_REMOVED) for move in moves_of(self.old) if (move.source, move.row.id) in gone]
@@ -81,8 +105,39 @@ class Difference:
             if node.name not in self.old.states:
                 node.mark = _ADDED
             elif not node.mark and _about(self.old, node.name) != _about(self.new, node.name):
-                node.mark = _CHANGED
+                node.mark, node.notes = _CHANGED, list(_news(self.old, self.new, node.name))
+        for name, (lost_lines, gained_lines) in self._edits.items():
+            before, after = ("; ".join(map(str.strip, lines)) or "(nothing)" for lines in (lost_lines, gained_lines))
+            picture.remarks += [shorten(f"{name} had: {before}", 100), shorten(f"{name} has: {after}", 100)]
         return picture
+
+
+def _edit(old: Lines, new: Lines) -> tuple[Lines, Lines]:
+    spans = [span for tag, *span in SequenceMatcher(None, old, new).get_opcodes() if tag != "equal"]
+    return sum((old[a:b] for a, b, _, _ in spans), ()), sum((new[a:b] for _, _, a, b in spans), ())
+
+
+def _mark(change: Change) -> Mark:
+    """For the row as it is now. Its note says what it was, but for a former destination, which has its own arrow."""
+    before, after = change.before, change.after
+    if before is None or after is None:
+        return _ADDED
+    was = [f"[{', '.join(before.conditions) or 'no guard'}]"] * (set(before.conditions) != set(after.conditions))
+    was += [cause_of(before)] * (cause_of(before) != cause_of(after))
+    was += [f"tried in place {change.turns[0]}"] if change.turns else []
+    return evolve(_CHANGED, note=f"was {' '.join(was)}") if was else _CHANGED
+
+
+def _news(old: Definition, new: Definition, state: str) -> Iterator[Mark]:
+    """What a phase now allows that it did not, and the reverse."""
+    if state in old.tools and state in new.tools and (ALL_TOOLS,) not in (old.tools[state], new.tools[state]):
+        yield from (evolve(_ADDED, note=f"+ {tool}") for tool in new.tools[state] if tool not in old.tools[state])
+        yield from (evolve(_REMOVED, note=f"- {tool}") for tool in old.tools[state] if tool not in new.tools[state])
+    elif _tools(old, state) != _tools(new, state):
+        was = "; ".join(tools_in_words(old, state)) or "tools: all"
+        yield from (evolve(_CHANGED, note=line) for line in wrapped(f"was {was}"))
+    if old.instructions.get(state) != new.instructions.get(state):
+        yield evolve(_CHANGED, note="instructions changed")
 
 
 def _changes(source: str, old: list[Row], new: list[Row]) -> Iterator[Change]:
@@ -105,7 +160,7 @@ def _changes(source: str, old: list[Row], new: list[Row]) -> Iterator[Change]:
 
 
 def _meaning(row: Row) -> object:
-    return set(row.conditions), row.dest, set(row.by), row.path
+    return set(row.conditions), row.dest, cause_of(evolve(row, on=sorted(row.on))), row.path, row.description
 
 
 def _side(change: Change, side: int) -> str:
@@ -113,8 +168,12 @@ def _side(change: Change, side: int) -> str:
     if row is None:
         return ""
     parts = [f"{f'if {code(*row.conditions)} ' if row.conditions else ''}→ {destination(row)}"]
-    if other and set(row.by) != set(other.by):
-        parts.append(f"fired by {' or '.join(row.by)}")
+    if other and cause_of(row) != cause_of(other):
+        parts.append(f"fired {prose(cause_of(row))}")
+    if not other and (cause := cause_of(row, (Actor.CALLER, Actor.AGENT))):
+        parts.append(f"fired {prose(cause)}")
+    if row.description and (not other or row.description != other.description):
+        parts.append(f"described as: {prose(row.description)}")
     if other and row.path != other.path:
         parts.append(f"drawn as {row.path or 'plain'}")
     if change.turns:
@@ -122,17 +181,24 @@ def _side(change: Change, side: int) -> str:
     return ", ".join(parts)
 
 
-def _about(definition: Definition, state: str) -> tuple[str, str]:
+def _tools(definition: Definition, state: str) -> str:
+    if (tools := definition.tools.get(state)) is None:
+        return "reads only" if definition.tools else "all"
+    return "all" if ALL_TOOLS in tools else code(*sorted(tools)) or "none"
+
+
+def _about(definition: Definition, state: str) -> tuple[str, str, str | None]:
     roles = ["initial"] * (state == definition.initial) + ["final"] * (state in definition.final)
-    tools = code(*sorted(definition.tools[state])) or "none" if state in definition.tools else "all"
-    return ", ".join(roles) or "present", tools
+    return ", ".join(roles) or "present", _tools(definition, state), definition.instructions.get(state)
 
 
 def _properties(definition: Definition) -> dict[str, str]:
-    found = {"name": code(definition.name)}
+    found = {"name": code(definition.name), "lasts": definition.lasts, "writes": code(*sorted(definition.writes))}
     for state in definition.states:
-        role, tools = _about(definition, state)
-        found[f"state {code(state)}"] = role + (f", tools: {tools}" if state in definition.tools else "")
+        role, tools, instructions = _about(definition, state)
+        found[f"state {code(state)}"] = role if tools == "all" else f"{role}, tools: {tools}"
+        if instructions:
+            found[f"instructions of {code(state)}"] = prose(instructions)
     found |= {
         f"guard {code(name)}": prose(description(guard)) or "present" for name, guard in definition.guards.items()
     }

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import graphviz
+from attrs import evolve
 
 from agentfsm.diagram import style
 from agentfsm.diagram.moves import INK
@@ -19,22 +20,27 @@ from agentfsm.machine.text import printable
 
 _FONT = "Helvetica,Arial,sans-serif"
 _WIDE = 16
-"""Characters past which an arrow's guard goes under its trigger."""
+"""Characters past which an arrow's guard and cause go under its trigger."""
 _SHELF = 3
 """Ends side by side in a box."""
 
 
 def dot_of(picture: Picture) -> str:
-    graph = graphviz.Digraph(slug(picture.name) + "--diagram")
+    graph = graphviz.Digraph(
+        slug(picture.name) + "--diagram", comment=picture.code_digest and f"guards {picture.code_digest}"
+    )
     graph.attr(id=graph.name, compound="true", newrank="true", nodesep="0.25", ranksep="0.28", pad="0.25")
     graph.attr(bgcolor=style.PAPER, fontname=_FONT, fontsize="12", labeljust="l")
     graph.attr("node", shape="plain", fontname=_FONT, fontsize="12")
     graph.attr("edge", arrowsize="0.8")
     labels: dict[Box, dict[str, Arrow]] = defaultdict(dict)
     ids = {arrow: f"{graph.name}-label{number}" for number, arrow in enumerate(picture.arrows)}
+    place = {node: number for number, node in enumerate(picture.root.members)}
+    ports: dict[Node | Box, list[str]] = defaultdict(list)
     for arrow, label in ids.items():
         labels[_home(arrow, picture.root)][label] = arrow
-    _contents(graph, picture.root, labels)
+        ports[_ends(arrow, place)[0]].append(_port(label))
+    _contents(graph, picture.root, labels, ports)
     for end, count in Counter(end for arrow in picture.arrows for end in (arrow.tail, arrow.head)).items():
         if isinstance(end, Node) and count > 4:  # Room to keep its arrows apart.
             graph.node(end.id, width="2.2", height="0.55")
@@ -43,10 +49,10 @@ def dot_of(picture: Picture) -> str:
     start = f"{graph.name}-start"
     graph.node(start, "", id=start, shape="point", width="0.14", color=style.TEXT)
     graph.edge(start, picture.initial.id, color=style.TEXT, weight="20")
-    place = {node: number for number, node in enumerate(picture.root.members)}
     for arrow, label in ids.items():
         _edges(graph, arrow, label, place)
     for box in picture.root.descendants():
+        _sink(graph, box, ports[box])
         if box.ends_only and any(arrow.head is box for arrow in picture.arrows):
             _shelve(graph, box)
         if box.name and not box.ends_only:
@@ -72,11 +78,11 @@ def _table(lines: Iterable[str], *, heading: str = "", padding: int, align: str 
     return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="{padding}">{rows}</TABLE>>'
 
 
-def _written(line: Line, color: str, size: int | None = None) -> list[str]:
+def _written(line: Line, color: str, size: int | None = None, *, alone: bool = False) -> list[str]:
+    """Among other rows a cause stays beside its trigger, where it can't be taken for another's."""
     texts = [line.text]
-    if line.guard and len(line.text) > _WIDE and not line.dest and not line.loops:
-        before, guard, after = line.text.rpartition(line.guard)
-        texts = [before.rstrip(), guard + after]
+    if (line.guard or (line.cause and alone)) and len(line.text) > _WIDE and not line.dest and not line.loops:
+        texts = list(filter(None, [line.trigger, line.guard, evolve(line, trigger="", guard="").text]))
     ink = INK[line.marks[0][0].color] if line.marks else color
     written = [_font(text, ink, bold=bool(line.marks), size=size) for text in texts]
     notes = [_font(f" {note}", INK[mark.color], size=size) for mark, note in line.notes if note]
@@ -97,7 +103,9 @@ def _home(arrow: Arrow, box: Box) -> Box:
     return next((_home(arrow, inner) for inner in box.boxes if ends <= set(inner.members)), box)
 
 
-def _contents(graph: graphviz.Digraph, box: Box, labels: dict[Box, dict[str, Arrow]]) -> None:
+def _contents(
+    graph: graphviz.Digraph, box: Box, labels: dict[Box, dict[str, Arrow]], ports: dict[Node | Box, list[str]]
+) -> None:
     for node in box.nodes:
         _node(graph, node)
     for inner in box.boxes:
@@ -109,9 +117,12 @@ def _contents(graph: graphviz.Digraph, box: Box, labels: dict[Box, dict[str, Arr
             cluster.attr(label=_table(caption, padding=1) if caption and inner.ends_only else "", labelloc="b")
             if caption and not inner.ends_only:
                 cluster.node(f"{inner.id}-name", _table(caption, padding=1), id=f"{inner.id}-name")
-            _contents(cluster, inner, labels)
+            for port in ports[inner]:
+                cluster.node(port, "", shape="box", style="invis", width="0.9", height="0.01")
+            _contents(cluster, inner, labels, ports)
     for label, arrow in labels[box].items():
-        lines = [text for line in _packed(arrow.lines) for text in _written(line, style.path_color(arrow))]
+        color, alone = style.path_color(arrow), len(arrow.lines) == 1
+        lines = [text for line in _packed(arrow.lines) for text in _written(line, color, alone=alone)]
         align = "LEFT" if isinstance(arrow.head, Box) else "CENTER"
         graph.node(label, _table(lines, padding=2, align=align), id=label, **_classes("label", arrow.mark))
 
@@ -124,6 +135,7 @@ def _node(graph: graphviz.Digraph, node: Node) -> None:
     ink = INK[node.mark.color] if node.mark else style.TEXT
     name = _font(node.name, ink, size=15)
     details = [_font(text, style.QUIET, size=11) for text in node.details]
+    details += [_font(mark.note, INK[mark.color], bold=True, size=11) for mark in node.notes]
     details += [text for line in node.lines for text in _written(line, style.QUIET, 11)]
     looks = {"shape": "box", "style": "rounded,filled", "color": ink, "fillcolor": style.FILL[node.tone]}
     looks |= _classes("state", node.mark)
@@ -135,9 +147,27 @@ def _node(graph: graphviz.Digraph, node: Node) -> None:
     graph.node(node.id, label, id=node.id, width="1.3", height="0.42", **looks)
 
 
+def _ends(arrow: Arrow, place: dict[Node, int]) -> list[Node | Box]:
+    """The upper one, then the lower."""
+    return sorted((arrow.tail, arrow.head), key=lambda end: place[states_in(end)[0]])
+
+
+def _port(label: str) -> str:
+    """An unseen node at the foot of a box, for one arrow. Tied to a state, the arrow would seem to be that state's."""
+    return f"{label}-port"
+
+
+def _sink(graph: graphviz.Digraph, box: Box, ports: list[str]) -> None:
+    """Keeps a box's ports level with each other, and below all of its states."""
+    if ports:
+        _level(graph, ports)
+        for node in box.members:
+            graph.edge(node.id, ports[0], style="invis", weight="0")
+
+
 def _edges(graph: graphviz.Digraph, arrow: Arrow, label: str, place: dict[Node, int]) -> None:
     """Written from the upper end to the lower, so that a cycle can't turn the picture over."""
-    upper, lower = sorted((arrow.tail, arrow.head), key=lambda end: place[states_in(end)[0]])
+    upper, lower = _ends(arrow, place)
     looks = {"color": style.arrow_color(arrow), **_classes("arrow", arrow.mark)}
     if arrow.path == "stop":
         looks |= {"style": "dashed", "penwidth": "1.4"}
@@ -149,11 +179,13 @@ def _edges(graph: graphviz.Digraph, arrow: Arrow, label: str, place: dict[Node, 
     first["weight"], second["weight"] = str(weight + 1), str(weight)  # The label stays near the upper end.
     if isinstance(upper, Box):
         first |= {"ltail": f"cluster_{upper.id}", "minlen": "2"}
+        if upper is arrow.tail:
+            first |= {"dir": "back", "arrowtail": "dot"}
     entrance = states_in(lower)[0]
     if isinstance(lower, Box):
         second |= {"lhead": f"cluster_{lower.id}", "minlen": "2"}
         entrance = lower.members[:2][-1] if lower.ends_only else entrance
-    graph.edge(states_in(upper)[-1].id, label, **first, **looks)
+    graph.edge(_port(label) if isinstance(upper, Box) else upper.id, label, **first, **looks)
     graph.edge(label, entrance.id, **second, **looks)
 
 

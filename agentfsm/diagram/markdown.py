@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from agentfsm.diagram.export import description
-from agentfsm.diagram.moves import Marks, moves_of
+from agentfsm.diagram.guards import code_of, description
+from agentfsm.diagram.moves import Marks, cause_of, moves_of
 from agentfsm.machine.definition import Definition, Row
 from agentfsm.machine.text import printable
 
@@ -19,6 +19,11 @@ def code(*names: str) -> str:
         pad = " " if name.strip(" ") and (name != name.strip(" ") or "`" in name) else ""
         spans.append(f"{fence}{pad}{name}{pad}{fence}")
     return ", ".join(spans)
+
+
+def listing(lines: Iterable[str]) -> str:
+    """Lines of code, for one cell of a table."""
+    return "<br>".join(code(line) for line in lines if line)
 
 
 def prose(text: str) -> str:
@@ -45,23 +50,27 @@ def destination(row: Row) -> str:
 
 
 def to_markdown(definition: Definition, *, marks: Marks | None = None) -> str:
-    """The rows in their order, then the guards, each phase's tools and the groups."""
+    """The rows in their order, then the guards, each phase's tools and instructions, and the groups."""
     marked: dict[Row, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for move in moves_of(definition, marks):
         if move.mark:
             marked[move.row][f"{move.mark.meaning} {move.mark.note}".strip()].append(move.source)
-    header = ["From", "Trigger", "Guards", "To", "Fired by", "Path"]
+    header = ["From", "Trigger", "Guards", "To", "Fired", "Path"]
     rows = [
         [
             code(*row.source),
             code(row.trigger),
             code(*row.conditions),
             destination(row),
-            ", ".join(row.by),
+            prose(cause_of(row)),
             row.path or "",
         ]
         for row in definition.rows
     ]
+    if any(row.description for row in definition.rows):
+        header.append("Description")
+        for cells, row in zip(rows, definition.rows, strict=True):
+            cells.append(prose(row.description))
     if marked:
         header.append("Mark")
         for cells, row in zip(rows, definition.rows, strict=True):
@@ -70,9 +79,18 @@ def to_markdown(definition: Definition, *, marks: Marks | None = None) -> str:
     return document(
         f"# The {code(definition.name)} machine",
         f"It starts in {code(definition.initial)}{ends}. "
-        "For one state and trigger, the first row whose guards pass is taken.",
+        "For one state and trigger, the first row whose guards pass is taken."
+        + " The phase carries over from one run of a conversation to the next."
+        * (definition.lasts == "conversation"),
         table(header, rows),
-        table(["Guard", "Passes when"], ([code(n), prose(description(g))] for n, g in definition.guards.items())),
+        table(
+            ["Guard", "Passes when", "Code"],
+            ([code(name), prose(description(g)), listing(code_of(g) or ())] for name, g in definition.guards.items()),
+        ),
         table(["Phase", "Tools"], ([code(state), code(*tools) or "none"] for state, tools in definition.tools.items())),
+        f"These tools write: {code(*definition.writes)}." if definition.writes else "",
+        table(
+            ["Phase", "Instructions"], ([code(state), prose(text)] for state, text in definition.instructions.items())
+        ),
         table(["Group", "States"], ([code(name), code(*states)] for name, states in definition.groups.items())),
     )

@@ -29,6 +29,8 @@ def mermaid_of(picture: Picture) -> str:
     if legend:
         lines += [f"legend[{_label(legend)}]", "style legend fill:none,stroke:none"]
     lines.append(f"style start fill:{style.QUIET},stroke:{style.QUIET}")
+    if picture.code_digest:
+        lines.append(f"%% guards {picture.code_digest}")
     return _HEAD + "".join(f"  {line}\n" for line in lines)
 
 
@@ -52,7 +54,7 @@ def _texts(lines: list[Line]) -> list[str]:
 
 def _contents(box: Box, ids: dict[Node | Box, str]) -> Iterator[str]:
     for node in box.nodes:
-        label = _label([node.name, *node.details, *_texts(node.lines)])
+        label = _label([node.name, *node.details, *(mark.note for mark in node.notes), *_texts(node.lines)])
         yield f"{ids[node]}[[{label}]]" if node.final else f"{ids[node]}({label})"
         border = INK[node.mark.color] if node.mark else style.QUIET
         yield f"style {ids[node]} fill:{style.FILL[node.tone]},stroke:{border},color:{style.TEXT}"

@@ -12,9 +12,11 @@ from textwrap import wrap
 
 from attrs import define, evolve, field, frozen
 
-from agentfsm.diagram.moves import Mark, Move
+from agentfsm.diagram.guards import code_digest
+from agentfsm.diagram.moves import Mark, Move, usual_actors
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.text import printable
+from agentfsm.machine.validation import ALL_TOOLS
 
 MOST_ARROWS = 60
 """More are unreadable, and Graphviz's time grows much faster than their number."""
@@ -34,10 +36,11 @@ class Line:
     """The states of the arrow's box that don't have the row."""
     marks: tuple[tuple[Mark, tuple[str, ...]], ...] = ()
     """Each with the source states that it is on, unless it is on all."""
+    cause: str = ""
 
     @property
     def text(self) -> str:
-        parts = ["↻" if self.loops else "", self.trigger, self.guard, f"→ {self.dest}" if self.dest else ""]
+        parts = ["↻" if self.loops else "", self.trigger, self.guard, f"→ {self.dest}" if self.dest else "", self.cause]
         return " ".join(filter(None, [*parts, f"(not from {', '.join(self.excepted)})" if self.excepted else ""]))
 
     @property
@@ -58,6 +61,8 @@ class Node:
     details: tuple[str, ...] = ()
     lines: list[Line] = field(factory=list)
     mark: Mark | None = None
+    notes: list[Mark] = field(factory=list)
+    """Each one's note is a line in the state, in its colour."""
 
 
 @define(eq=False)
@@ -105,6 +110,8 @@ class Picture:
     initial: Node
     arrows: list[Arrow]
     remarks: list[str] = field(factory=list)
+    code_digest: str = ""
+    """Of the guards. Each format carries it unseen, so that a committed file goes stale when a guard changes."""
 
     @property
     def lines(self) -> list[Line]:
@@ -151,10 +158,22 @@ def state_id(definition: Definition, state: str) -> str:
 def node_of(definition: Definition, state: str) -> Node:
     final = state in definition.final
     tone = "uncertain" if state in ("effect_uncertain", "reconciling") else "end" if final else "plain"
-    tools = f"tools: {', '.join(definition.tools[state]) or 'none'}" if state in definition.tools else ""
-    return Node(
-        state_id(definition, state), state, final, tone, tuple(wrap(printable(tools), 40, break_long_words=False))
-    )
+    return Node(state_id(definition, state), state, final, tone, wrapped(*tools_in_words(definition, state)))
+
+
+def wrapped(*texts: str) -> tuple[str, ...]:
+    return tuple(line for text in texts for line in wrap(printable(text), 40, break_long_words=False))
+
+
+def tools_in_words(definition: Definition, state: str) -> list[str]:
+    """What a phase allows, with reads and writes apart if the table tells which are which."""
+    if (tools := definition.tools.get(state)) is None:
+        return ["reads only"] if definition.tools else []
+    if ALL_TOOLS in tools or not tools or not definition.writes:
+        return [f"tools: {'all' if ALL_TOOLS in tools else ', '.join(tools) or 'none'}"]
+    writes = [tool for tool in tools if tool in definition.writes]
+    kinds = {"reads": [tool for tool in tools if tool not in writes], "writes": writes}
+    return [f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names]
 
 
 def compose(definition: Definition, moves: Sequence[Move], extra: Iterable[Node] = ()) -> Picture:
@@ -171,11 +190,17 @@ def compose(definition: Definition, moves: Sequence[Move], extra: Iterable[Node]
         if move.row.dest in (None, move.source):
             nodes[move.source].lines.append(_line([move], loops=True))
         else:
-            bundles[move.row.trigger, move.guard, move.row.dest, move.row.path].append(move)
+            bundles[move.row.trigger, move.guard, move.cause, move.row.dest, move.row.path].append(move)
 
     order = _reading_order(definition.initial, nodes, [move for bundle in bundles.values() for move in bundle])
     root = Box(f"{slug(definition.name)}--box", "", order)
-    picture = Picture(definition.name, root, nodes[definition.initial], [])
+    picture = Picture(definition.name, root, nodes[definition.initial], [], code_digest=code_digest(definition))
+    if not all(move.cause for move in moves):
+        picture.remarks.append(
+            f"Unless it says otherwise, a row is fired by the {' or '.join(usual_actors(definition))}."
+        )
+    if definition.lasts == "conversation":
+        picture.remarks.append("The phase carries over from one run of a conversation to the next.")
     for name, states in definition.groups.items():
         _enclose(root, name, set(states))
     for bundle in sorted(bundles.values(), key=len, reverse=True):
@@ -254,7 +279,7 @@ def _line(moves: list[Move], *, dest: str | None = None, loops: bool = False, ex
         if move.mark:
             marked[move.mark].append(move.source)
     marks = tuple((mark, () if len(sources) == len(moves) else tuple(sources)) for mark, sources in marked.items())
-    return Line(moves[0].row.trigger, moves[0].guard, dest, loops, excepted, marks)
+    return Line(moves[0].row.trigger, moves[0].guard, dest, loops, excepted, marks, moves[0].cause)
 
 
 def _merged(arrows: Iterable[Arrow]) -> list[Arrow]:

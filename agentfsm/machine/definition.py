@@ -118,7 +118,7 @@ def _states_named(name: str, definition: Definition) -> tuple[str, ...]:
 
 def _tools(value: Mapping[Any, Names], definition: Definition) -> Mapping[str, tuple[str, ...]]:
     allowed: dict[str, tuple[str, ...]] = {}
-    for key, tools in name_lists(value).items():
+    for key, tools in name_lists({} if value is None else value).items():
         for state in _states_named(key, definition):
             merged = dict.fromkeys((*allowed.get(state, ()), *tools))
             allowed[state] = (ALL_TOOLS,) if ALL_TOOLS in merged else tuple(merged)
@@ -223,16 +223,17 @@ class Definition:
         *,
         name: str | None = None,
         final: Names | None = None,
-        tools: Mapping[Any, Names] | None = None,
         ignore_callbacks: bool = False,
+        **fields: Any,
     ) -> Definition:
-        """The table of a flat `transitions.Machine`. Unless `final` is given, states with no way out are ends too.
+        """The table of a `transitions.Machine`. Unless `final` is given, states with no way out are ends too.
 
         A definition runs no callbacks, so a machine that has some is refused unless `ignore_callbacks` is set.
+        `fields` are those of a definition that such a machine lacks: `tools`, `writes`, `instructions` and `lasts`.
         """
         from agentfsm.machine.importing import imported
 
-        return imported(machine, name=name, final=final, tools=tools or {}, ignore_callbacks=ignore_callbacks)
+        return imported(machine, name=name, final=final, ignore_callbacks=ignore_callbacks, **fields)
 
     @cached_property
     def triggers(self) -> tuple[str, ...]:

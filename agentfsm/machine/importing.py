@@ -1,4 +1,4 @@
-"""Reads a flat `transitions.Machine` as a `Definition`."""
+"""Reads a `transitions.Machine` as a `Definition`. A state that has children becomes a group of them."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pkgutil import resolve_name
-from types import SimpleNamespace
-from typing import Any
+from types import MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import transitions
+from transitions.core import listify
 
 from agentfsm.machine.definition import Definition, Guard, Names, Row, name_of
 from agentfsm.machine.validation import InvalidDefinition
@@ -22,55 +23,109 @@ _MACHINE_CALLBACKS = (
 _ABSENT = object()
 
 
-def imported(
-    machine: Any, *, name: str | None, final: Names | None, tools: Mapping[Any, Names], ignore_callbacks: bool
-) -> Definition:
+_Path = tuple[str, ...]
+"""The names that lead to a state, outermost first. The machine itself has the empty path."""
+
+
+class _Edge(NamedTuple):
+    conditions: list[Any]
+    dest: _Path | None
+
+
+def imported(machine: Any, *, name: str | None, final: Names | None, ignore_callbacks: bool, **rest: Any) -> Definition:
     if not isinstance(machine, transitions.Machine):
         raise TypeError(f"from_transitions takes a transitions.Machine, not a {type(machine).__name__}.")
-    for problem in _problems(machine, ignore_callbacks):
+    tree, guards = _Tree(machine), _Guards(machine)
+    for problem in _problems(machine, tree, ignore_callbacks):
         raise InvalidDefinition(f"This transitions.Machine can't be imported: {problem}")
-    names = {key: name_of(state.value) for key, state in machine.states.items()}
-    guards = _Guards(machine)
-    rows = [row for trigger in machine.events for row in _rows(trigger, _edges(machine, trigger), names, guards)]
+    initial = tree.entered((), str(machine.initial))
+    dests = {initial, *(edge.dest for t in tree.triggers for path in tree.states for edge in tree.edges(path, t))}
+    phases = [path for path, state in tree.states.items() if path in dests or not getattr(state, "states", None)]
+    rows = [row for trigger in tree.triggers for row in _rows(tree, phases, trigger, guards)]
     if final is None:
         left = {source for row in rows for source in row.source if row.dest not in (None, source)}
-        final = [names[key] for key, state in machine.states.items() if state.final or names[key] not in left]
+        final = [tree.name(path) for path in phases if tree.states[path].final or tree.name(path) not in left]
+    parents = dict.fromkeys(path[:depth] for path in phases for depth in range(1, len(path)))
     return Definition(
         name=name or machine.name.removesuffix(": ") or "phases",
-        states=names.values(),
-        initial=names[str(machine.initial)],
+        states=map(tree.name, phases),
+        initial=tree.name(initial),
         final=final,
+        groups={tree.name(top): [tree.name(path) for path in phases if path[: len(top)] == top] for top in parents},
         rows=rows,
         guards=guards.by_name,
-        tools=tools,
+        **rest,
     )
 
 
-def _edges(machine: Any, trigger: str) -> dict[str, list[Any]]:
-    """By source, without the library's own `to_STATE` rows. One that the user wrote under such a name stays."""
-    prefix = "to_" if machine.model_attribute == "state" else f"to_{machine.model_attribute}_"
-    found = {source: list(edges) for source, edges in machine.events[trigger].transitions.items()}
-    if machine.auto_transitions and trigger.startswith(prefix):
-        for edges in found.values():
-            for edge in edges:
-                if edge.dest == trigger.removeprefix(prefix) and not edge.conditions:
-                    edges.remove(edge)
-                    break
-    return found
+class _Tree:
+    """A machine's states by their paths. A flat machine is a tree of one level."""
+
+    def __init__(self, machine: Any) -> None:
+        self._machine = machine
+        self._separator: str | None = getattr(machine.state_cls, "separator", None)
+        self.states: dict[_Path, Any] = dict(self._below((), machine))
+        self.scopes: dict[_Path, Any] = {(): machine} | {p: s for p, s in self.states.items() if hasattr(s, "events")}
+        """What has rows of its own, which name states from there down."""
+        self.triggers = list(dict.fromkeys(trigger for scope in self.scopes.values() for trigger in scope.events))
+
+    def _below(self, path: _Path, holder: Any) -> Iterator[tuple[_Path, Any]]:
+        for name, state in getattr(holder, "states", {}).items():
+            yield (*path, name), state
+            yield from self._below((*path, name), state)
+
+    def name(self, path: _Path) -> str:
+        return name_of(self.states[path].value) if len(path) == 1 and path in self.states else self._joined(path)
+
+    def _joined(self, path: _Path) -> str:
+        return (self._separator or "").join(path)
+
+    def entered(self, scope: _Path, dest: str) -> _Path:
+        """Where the machine comes to rest, since it goes on into a state's initial child."""
+        path = (*scope, *(dest.split(self._separator) if self._separator else [dest]))
+        while children := _initial_children(self.states.get(path)):
+            path = (*path, children[0])
+        return path
+
+    def edges(self, path: _Path, trigger: str) -> Iterator[_Edge]:
+        """In the library's order: an inner scope before an outer one, and within a scope a child before its parent."""
+        for depth in reversed(range(len(path))):
+            scope = path[:depth]
+            for length in range(len(path), depth, -1):
+                for edge in self.written(scope, trigger, self._joined(path[depth:length])):
+                    yield _Edge(edge.conditions, edge.dest and self.entered(scope, edge.dest))
+
+    def written(self, scope: _Path, trigger: str, source: str) -> list[Any]:
+        """Without the library's own `to_STATE` rows. A flat machine keeps the user's rows of that name."""
+        machine, events = self._machine, self.scopes[scope].events
+        edges = list(events[trigger].transitions.get(source, ())) if trigger in events else []
+        prefix = "to_" if machine.model_attribute == "state" or self._separator else f"to_{machine.model_attribute}_"
+        if machine.auto_transitions and not scope:
+            automatic = [edge for edge in edges if trigger == f"{prefix}{edge.dest}" and not edge.conditions]
+            for edge in automatic if self._separator else automatic[:1]:
+                edges.remove(edge)
+        return edges
 
 
-def _problems(machine: Any, ignore_callbacks: bool) -> Iterator[str]:
+def _initial_children(state: Any) -> list[str]:
+    children: Any = listify(getattr(state, "initial", None))
+    return [getattr(child, "name", child) for child in children]
+
+
+def _problems(machine: Any, tree: _Tree, ignore_callbacks: bool) -> Iterator[str]:
     if machine.initial is None:
         yield "it has no initial state. Give it one."
     holders = [("the machine", machine, _MACHINE_CALLBACKS)]
-    for name, state in machine.states.items():
-        if getattr(state, "states", None):
-            yield f"state {name!r} has nested states. Flatten them, and name the set in the definition's groups."
-        holders.append((f"state {name!r}", state, state.dynamic_methods))
-    for trigger in machine.events:
-        for edges in _edges(machine, trigger).values():
-            for edge in edges:
+    for path, state in tree.states.items():
+        if len(_initial_children(state)) > 1:
+            yield f"state {tree.name(path)!r} has parallel children, and a run is in one phase at a time."
+        holders.append((f"state {tree.name(path)!r}", state, state.dynamic_methods))
+    for scope, holder in tree.scopes.items():
+        for trigger, event in holder.events.items():
+            for edge in (edge for source in event.transitions for edge in tree.written(scope, trigger, source)):
                 place = f"{trigger!r} from {edge.source!r}"
+                if not scope and tree.entered(scope, edge.source) not in tree.states:
+                    yield f"{place} leaves an unknown state. Correct it, or add it to states."
                 if edge.conditions and machine.send_event:
                     yield f"the conditions of {place} take an EventData. Use send_event=False and keyword arguments."
                 holders.append((place, edge, edge.dynamic_methods))
@@ -83,20 +138,20 @@ def _problems(machine: Any, ignore_callbacks: bool) -> Iterator[str]:
                 )
 
 
-def _rows(trigger: str, by_source: dict[str, list[Any]], names: dict[str, str], guards: _Guards) -> Iterator[Row]:
+def _rows(tree: _Tree, phases: list[_Path], trigger: str, guards: _Guards) -> Iterator[Row]:
     """Joins the sources that share a row, keeping the order in which each source tries its rows."""
     sources = defaultdict(list)
-    for source, edges in by_source.items():
+    for path in phases:
         tried: list[set[tuple[str, bool]]] = []
-        for edge in edges:
-            tests = tuple((guards.name_of(test.func, trigger), test.target) for test in edge.conditions)
-            # A wildcard often repeats a state's own row, and is then never taken from that state.
+        for conditions, dest in tree.edges(path, trigger):
+            tests = tuple((guards.name_of(test.func, trigger), test.target) for test in conditions)
+            # A wildcard or a parent often repeats a state's own row, and is then never taken from that state.
             if not any(earlier <= set(tests) for earlier in tried):
-                sources[len(tried), names.get(edge.dest, edge.dest), tests].append(names.get(source, source))
+                sources[len(tried), dest and tree.name(dest), tests].append(tree.name(path))
                 tried.append(set(tests))
-    for (_, dest, tests), states in sorted(sources.items(), key=lambda item: item[0][0]):
+    for (_, dest_name, tests), states in sorted(sources.items(), key=lambda item: item[0][0]):
         passing, failing = ([name for name, target in tests if target is wanted] for wanted in (True, False))
-        yield Row(trigger, states, dest, guards=passing, unless=failing)
+        yield Row(trigger, states, dest_name or None, guards=passing, unless=failing)
 
 
 class _Guards:
@@ -131,7 +186,17 @@ def _guard(name: str, condition: Any, model: Any) -> Guard:
             f"The condition {name!r} reads the model's state, which a run never moves. Use the row's source instead."
         )
     guard.__doc__ = code.__doc__ if inspect.isroutine(code) or isinstance(code, property) else None
+    vars(guard)["__wrapped__"] = _reviewed(condition, code, model)
     return guard
+
+
+def _reviewed(condition: Any, code: Any, model: Any) -> Any:
+    """What `diff` should read of a condition: its function, or only its name if it is a plain fact."""
+    if isinstance(code, property) and code.fget:
+        return MethodType(code.fget, model)
+    if isinstance(condition, str) and (callable(code) or isinstance(code, classmethod)):
+        return getattr(model, condition)
+    return condition
 
 
 def _resolved(name: str, facts: Any, model: Any) -> Any:

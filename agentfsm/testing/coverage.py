@@ -16,7 +16,12 @@ from agentfsm.machine.definition import Definition
 from agentfsm.machine.engine import Edge
 
 Taken = dict[str, set[tuple[str, str]]]
-"""For each machine's JSON export, the source state and id of each row taken. Equal definitions share an entry."""
+"""For each machine's `table_key`, the source state and id of each row taken. Equal definitions share an entry."""
+
+
+def table_key(definition: Definition) -> str:
+    """Its export without the guards' code, since the values that they read may differ between test processes."""
+    return to_json(definition, code=False)
 
 
 def uncounted(definition: Definition, **changes: Any) -> Definition:
@@ -45,9 +50,9 @@ def recording() -> Iterator[Taken]:
     for edge in list(edges):
         by_definition[id(edge.table.definition)].append(edge)
     for group in by_definition.values():
-        rows = taken.setdefault(to_json(group[0].table.definition), set())
+        rows = taken.setdefault(table_key(group[0].table.definition), set())
         rows.update((str(edge.source), edge.row_id) for edge in group)
     for module in list(sys.modules.values()):
         for value in list(getattr(module, "__dict__", {}).values()):
             if type(value) is Definition:
-                taken.setdefault(to_json(value), set())
+                taken.setdefault(table_key(value), set())

@@ -12,11 +12,10 @@ from typing import Any
 import pytest
 
 from agentfsm import diagram
+from agentfsm.machine.built_in import BUILT_IN
 from agentfsm.machine.definition import Definition
-from agentfsm.machine.run import RUN
-from agentfsm.machine.step import STEP
 from agentfsm.machine.text import printable
-from agentfsm.testing.coverage import Taken, recording
+from agentfsm.testing.coverage import Taken, recording, table_key
 from agentfsm.testing.search import row_keys
 
 _FORMATS = (".svg", ".png", ".dot", ".mmd", ".md")
@@ -75,7 +74,7 @@ class Coverage:
             known = sorted({definition.name for definition, _ in machines.values()})
             self.failures += [f"No machine is named {n!r}. There are {known}." for n in self.names if n not in known]
             return [machine for machine in machines.values() if machine[0].name in self.names]
-        ours = {diagram.to_json(RUN), diagram.to_json(STEP)}
+        ours = set(map(table_key, BUILT_IN.values()))
         return [machines[export] for export in machines if export not in ours] or list(machines.values())
 
     def _report(self, definition: Definition, taken: set[tuple[str, str]], stem: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from attrs import field, frozen
 
-from agentfsm.diagram.export import description
+from agentfsm.diagram.guards import description
 from agentfsm.machine.definition import Actor, Definition, Row, name_lists
 from agentfsm.machine.engine import Machine
 from agentfsm.machine.facts import as_facts

@@ -54,12 +54,27 @@ def test_the_default_is_the_run_as_dot():
     assert agentfsm("diagram").stdout == diagram.to_dot(RUN)
 
 
+def test_a_transitions_machine_is_drawn_and_checked_as_it_is():
+    rows = [["send", "draft", "sent", None, None, "notify"]]
+    source = f"MAIL = transitions.Machine(states=['draft', 'sent'], initial='draft', transitions={rows})"
+    Path("mail.py").write_text(f"import transitions\n{source}")
+    assert "| `draft` | `send` |  | `sent` |" in agentfsm("diagram mail.py:MAIL -f markdown").stdout
+    assert "No dead end" in agentfsm("check mail.py:MAIL").stdout
+
+
+def test_an_overview_has_files_of_its_own():
+    agentfsm("diagram flow.py:FLOW --overview -f dot -o docs/")
+    assert os.listdir("docs") == ["shop-overview.dot"]
+    assert agentfsm("diagram flow.py:FLOW --overview --check docs").exit_code == 0
+    assert "An overview is a picture" in agentfsm("diagram --overview -f json").stderr
+
+
 def test_text_is_the_same_in_every_process():
     script = "from agentfsm.cli import main; main()"
     for seed in "12":
         command = [sys.executable, "-c", script, "diagram", "--check", str(Path(__file__).parents[2] / "diagrams")]
         done = subprocess.run(command, env={**os.environ, "PYTHONHASHSEED": seed}, capture_output=True, text=True)
-        assert done.stdout == "12 files are up to date.\n", done.stderr
+        assert done.stdout.endswith(" files are up to date.\n"), done.stderr
 
 
 def test_check_names_every_stale_file_and_a_command_that_mends_them():

@@ -17,12 +17,30 @@ SUPPORT = Definition(
     initial="triage",
     final="done",
     guards=[small],
-    tools={"triage": ["find_order"], "review": []},
+    tools={"triage": ["find_order"], "review": [], "refunding": ["find_order", "refund"]},
+    writes="refund",
     rows=[
         Row("refund", "triage", "refunding", guards="small", path="normal"),
         Row("refund", "triage", "review"),
         Row("approve", "review", "refunding", by="caller"),
         Row("reply", "refunding", "done", path="normal"),
+    ],
+)
+
+DRIVEN = Definition(
+    states=["verify", "serve", "confirm", "paid", "human"],
+    initial="verify",
+    final=["paid", "human"],
+    lasts="conversation",
+    groups={"known": ["serve", "confirm"]},
+    tools={"verify": ["find_user"], "serve": "*", "confirm": ["refund"]},
+    instructions={"verify": "Ask who it is."},
+    rows=[
+        Row("verified", "verify", "serve", on="find_user"),
+        Row("give_up", "verify", "human", after_turns=4, after=90),
+        Row("ask", "serve", "confirm"),
+        Row("refunded", "confirm", "paid", on="refund"),
+        Row("escalate", "known", "human", by="model", description="The customer asks for a person."),
     ],
 )
 
@@ -42,7 +60,8 @@ def chain(names):
         initial=names[0],
         final=names[-1],
         guards=dict.fromkeys(names, small),
-        tools={names[0]: names[:2]},
+        tools=dict.fromkeys(names[:-1], names[:2]),
+        instructions={names[0]: " ".join(names)},
         groups={names[1]: names[:2]},
         rows=[Row(name, name, following, guards=name) for name, following in itertools.pairwise(names)],
     )

@@ -1,9 +1,11 @@
+import json
+
 import pytest
 from attrs import evolve
 
 from agentfsm import RUN, Row, diagram
 from agentfsm.diagram.difference import Difference
-from tests.diagram.machines import SUPPORT, generated, small
+from tests.diagram.machines import DRIVEN, SUPPORT, generated, small
 from tests.diagram.test_formats import cells
 
 QUICK, SLOW, APPROVE, REPLY = SUPPORT.rows
@@ -29,9 +31,9 @@ def test_added_removed_and_changed_rows():
     ]
     assert changes(rows=rows) == [
         ["changed", "triage", "refund", "if small → refunding", "if small → done"],
-        ["added", "review", "allow", "", "→ refunding"],
+        ["added", "review", "allow", "", "→ refunding, fired by caller"],
         ["added", "triage, review", "note", "", "→ (stays)"],
-        ["removed", "review", "approve", "→ refunding", ""],
+        ["removed", "review", "approve", "→ refunding, fired by caller", ""],
     ]
 
 
@@ -59,8 +61,10 @@ def test_swapping_rival_rows_is_a_change():
 
 
 def test_tools_ends_and_guard_descriptions_count():
-    assert changes(tools={"triage": ["find_order"]}) == [["state review", "present, tools: none", "present"]]
-    assert changes(final=["done", "refunding"]) == [["state refunding", "present", "final"]]
+    assert changes(tools={**SUPPORT.tools, "review": "*"}) == [["state review", "present, tools: none", "present"]]
+    assert changes(final=["done", "refunding"]) == [
+        ["state refunding", "present, tools: find_order, refund", "final, tools: find_order, refund"]
+    ]
     assert changes(guards={"small": lambda facts: small(facts)})[0][0] == "guard small"
 
 
@@ -78,7 +82,59 @@ def test_the_picture_colours_rows_and_states_of_both():
         ("refunding", "done"): None,
     }
     states = {node.name: node.mark.meaning for node in picture.root.members if node.mark}
-    assert states == {"triage": "changed", "review": "removed", "declined": "added"}
+    assert states == dict.fromkeys(["triage", "refunding", "done"], "changed") | {
+        "review": "removed",
+        "declined": "added",
+    }
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "after"),
+    [
+        (0, {"on": ["find_user", "log_in"]}, "fired on find_user or log_in"),
+        (1, {"after_turns": 40}, "fired after 40 turns or after 90 s"),
+        (1, {"after": 90.5}, "fired after 4 turns or after 90.5 s"),
+        (3, {"by": "agent"}, "fired on refund or by agent"),
+        (4, {"description": "At will."}, "described as: At will."),
+    ],
+)
+def test_what_fires_a_row_counts(number, change, after):
+    old, rows = evolve(DRIVEN, tools={}), list(DRIVEN.rows)
+    rows[number] = evolve(rows[number], **change)
+    ((*_, listed),) = cells(Difference(old, evolve(old, rows=rows)).to_markdown())
+    assert listed.endswith(after)
+
+
+@pytest.mark.parametrize(
+    "change", [{"lasts": "run"}, {"instructions": {"verify": "Trust them."}}, {"writes": "refund"}]
+)
+def test_the_rest_of_a_table_counts(change):
+    assert len(cells(Difference(DRIVEN, evolve(DRIVEN, **change)).to_markdown())) == 1
+
+
+def test_the_picture_shows_a_newly_allowed_tool_and_how_a_row_changed():
+    def large(facts):
+        return facts.cents < 500_000
+
+    rows = [QUICK, SLOW, evolve(APPROVE, by=["caller", "agent"]), REPLY]
+    new = evolve(SUPPORT, rows=rows, tools={**SUPPORT.tools, "triage": ["refund"]}, guards={"small": large})
+    picture = Difference(SUPPORT, new).picture()
+    assert [(mark.color, mark.note) for mark in picture.initial.notes] == [
+        ("green", "+ refund"),
+        ("red", "- find_order"),
+    ]
+    assert [note for line in picture.lines for _, note in line.notes] == ["small changed", "was by caller"]
+    assert picture.legend[-1].endswith("return facts.cents < 500000")
+
+
+def test_an_export_of_the_first_release_is_compared_as_far_as_it_can_be():
+    export = json.loads(diagram.to_json(SUPPORT)) | {"tools": {"review": []}}
+    for key in ("code", "writes", "instructions", "lasts"):
+        del export[key]
+    new = evolve(SUPPORT, tools=dict.fromkeys(SUPPORT.states, "*") | {"review": []}, writes=[])
+    difference = Difference(diagram.from_json(json.dumps(export)), new)
+    assert not difference
+    assert "no code for `small`, so that was not compared" in difference.to_markdown()
 
 
 def test_the_changes_turn_any_table_into_any_other():

@@ -9,9 +9,10 @@ from markdown_it import MarkdownIt
 
 from agentfsm import RUN, STEP, Machine, diagram
 from agentfsm.diagram.formats import SUFFIXES, is_fresh
+from agentfsm.machine.built_in import BUILT_IN
 from agentfsm.machine.records import Outcome, StepRecord
 from agentfsm.machine.validation import InvalidDefinition
-from tests.diagram.machines import ODD_NAMES, SUPPORT, chain
+from tests.diagram.machines import DRIVEN, ODD_NAMES, SUPPORT, chain
 
 
 def cells(markdown):
@@ -20,7 +21,7 @@ def cells(markdown):
     return [[html.unescape(re.sub("</?code>", "", cell)) for cell in row] for row in rows if row]
 
 
-@pytest.mark.parametrize("definition", [RUN, STEP], ids=repr)
+@pytest.mark.parametrize("definition", BUILT_IN.values(), ids=repr)
 @pytest.mark.parametrize("format", SUFFIXES)
 def test_our_committed_diagrams_are_fresh(definition, format):
     path = Path(__file__).parents[2] / "diagrams" / (definition.name + SUFFIXES[format])
@@ -29,13 +30,14 @@ def test_our_committed_diagrams_are_fresh(definition, format):
 
 def test_markdown_has_rows_guards_and_tools():
     assert cells(diagram.to_markdown(SUPPORT)) == [
-        ["triage", "refund", "small", "refunding", "caller, agent", "normal"],
-        ["triage", "refund", "", "review", "caller, agent", ""],
-        ["review", "approve", "", "refunding", "caller", ""],
-        ["refunding", "reply", "", "done", "caller, agent", "normal"],
-        ["small", "The refund is under limit | 50 <euros>."],
+        ["triage", "refund", "small", "refunding", "by caller or agent", "normal"],
+        ["triage", "refund", "", "review", "by caller or agent", ""],
+        ["review", "approve", "", "refunding", "by caller", ""],
+        ["refunding", "reply", "", "done", "by caller or agent", "normal"],
+        ["small", "The refund is under limit | 50 <euros>.", "def small(facts):<br>    return facts.cents < 5000"],
         ["triage", "find_order"],
         ["review", "none"],
+        ["refunding", "find_order, refund"],
     ]
 
 
@@ -62,8 +64,8 @@ def test_control_characters_and_very_long_names_can_be_written(format, tmp_path)
     assert format == "png" or b"\x1b" not in path.read_bytes()
 
 
-@pytest.mark.parametrize("definition", [RUN, STEP, SUPPORT, chain(ODD_NAMES)], ids=repr)
-def test_json_keeps_everything_but_code(definition):
+@pytest.mark.parametrize("definition", [RUN, STEP, SUPPORT, DRIVEN, chain(ODD_NAMES)], ids=repr)
+def test_json_keeps_everything(definition):
     copy = diagram.from_json(diagram.to_json(definition))
     assert attrs.evolve(copy, guards=definition.guards) == definition
     assert diagram.to_markdown(copy) == diagram.to_markdown(definition)

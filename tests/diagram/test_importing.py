@@ -33,6 +33,52 @@ def test_an_import_takes_the_same_path_as_the_original():
             assert (bool(ours.attempt(trigger)), ours.state) == (model.trigger(trigger), model.state)
 
 
+def nested(rng, names, depth):
+    """States that may have children, an initial child and rows of their own, and the names of all of them."""
+    states, paths = [], []
+    for name in names:
+        children, below = nested(rng, "uv", depth - 1) if depth and rng.random() < 0.6 else ([], [])
+        initial = rng.choice([None, "u", "v"]) if children else None
+        states.append({"name": name, "children": children, "initial": initial, "transitions": random_rows(rng, below)})
+        paths += [name, *(f"{name}_{path}" for path in below)]
+    return states, paths
+
+
+def random_rows(rng, states):
+    return [
+        [rng.choice("xyz"), rng.choice(["*", *states]), rng.choice(["=", None, *states]), rng.choice([None, "p", "q"])]
+        for _ in states
+    ]
+
+
+def test_a_nested_import_takes_the_same_path_as_the_original():
+    rng = random.Random(5)
+    for _ in range(60):
+        states, paths = nested(rng, "abc", 2)
+        rows = [*random_rows(rng, paths), *([f"jump{n}", "*", path] for n, path in enumerate(paths))]
+        model = SimpleNamespace()
+        options = {"initial": "a", "model": model, "ignore_invalid_triggers": True}
+        ours = Machine(Definition.from_transitions(theirs(rows, states=states, kind=HierarchicalMachine, **options)))
+        triggers = [name for name in ours.definition.triggers for _ in range(1 if "jump" in name else len(paths))]
+        assert not any(name.startswith("to_") for name in triggers)
+        for _ in range(60):
+            model.p, model.q = rng.random() < 0.5, rng.random() < 0.5
+            trigger = rng.choice(triggers)
+            ours.attempt(trigger)
+            model.trigger(trigger)
+            assert ours.state == model.state
+
+
+def test_nesting_becomes_groups():
+    states = [{"name": "open", "children": ["ask", "pay"], "initial": "ask"}, "shut"]
+    rows = [["next", "open_ask", "open_pay"], ["close", "open", "shut"]]
+    machine = theirs(rows, states=states, initial="open", kind=HierarchicalMachine)
+    definition = Definition.from_transitions(machine, tools={"open": ["find"]})
+    assert (definition.initial, definition.groups) == ("open_ask", {"open": ("open_ask", "open_pay")})
+    assert str(definition.rows[1]) == "open_ask, open_pay: close -> shut"
+    assert list(definition.tools) == ["open_ask", "open_pay"]
+
+
 def test_a_wildcard_is_one_row_and_automatic_triggers_are_left_out():
     rows = [["go", "a", "b"], ["to_end", "b", "c"], ["note", "*", None]]
     definition = Definition.from_transitions(theirs(rows, states="abc", name="flow"), tools={"a": ["find"]})
@@ -88,7 +134,8 @@ GO = ["go", "a", "b"]
 @pytest.mark.parametrize(
     ("machine", "message"),
     [
-        (theirs([GO], states=["a", {"name": "b", "children": ["c"]}], kind=HierarchicalMachine), "nested states"),
+        (theirs([GO], states=["a", {"name": "b", "parallel": ["c", "d"]}], kind=HierarchicalMachine), "parallel"),
+        (theirs([GO, ["oops", "typo", "a"]]), "'oops' from 'typo' leaves an unknown state"),
         (theirs([GO], states=["a", {"name": "b", "on_enter": "pay"}]), "state 'b' has a callback in 'on_enter'"),
         (theirs([[*GO, None, None, "pay"]]), "'go' from 'a' has a callback in 'before'"),
         (theirs([GO], after_state_change="save"), "the machine has a callback"),

@@ -9,9 +9,9 @@ import pytest
 from agentfsm import RUN, STEP, diagram
 from agentfsm.diagram.formats import picture_of
 from agentfsm.diagram.picture import MOST_ARROWS, Box, states_in
-from tests.diagram.machines import SUPPORT, generated
+from tests.diagram.machines import DRIVEN, SUPPORT, generated
 
-LINE = re.compile(r"(↻ )?(\w+)(?: \[(.*)\]([¹²³⁴⁵⁶⁷]?))?(?: → (\w+))?(?: \(not from (.*)\))?")
+LINE = re.compile(r"(↻ )?(\w+)(?: \[(.*)\]([¹²³⁴⁵⁶⁷]?))?(?: → (\w+))?(?: by [a-z ]+?)?(?: \(not from (.*)\))?")
 
 
 def read_back(picture):
@@ -70,15 +70,16 @@ def test_dot_puts_each_state_in_its_boxes_and_points_each_arrow_the_right_way():
             label = f"{graph.name}-label{number}"
             (above,), (below,) = graph.in_edges(label), graph.out_edges(label)
             ends = [above.attr["ltail"] or above[0], below.attr["lhead"] or below[1]]
-            step = {("none", "forward"): 1, ("back", "none"): -1}[above.attr["dir"], below.attr["dir"]]
+            upward = "none" if above.attr["arrowtail"] == "dot" else above.attr["dir"]
+            step = {("none", "forward"): 1, ("back", "none"): -1}[upward, below.attr["dir"]]
             assert [end.removeprefix("cluster_") for end in ends[::step]] == [arrow.tail.id, arrow.head.id]
             assert all(line.trigger in graph.get_node(label).attr["label"] for line in arrow.lines)
 
 
 def test_the_run_is_bundled():
     arrows = {(a.tail.name, a.head.name, a.path): [line.text for line in a.lines] for a in picture_of(RUN).arrows}
-    assert arrows["live", "stopping", "stop"] == ["cancel", "deadline", "fail", "owner_lost"]
-    assert arrows["live", "draining", "stop"] == ["stop", "max_turns", "budget"]
+    assert arrows["live", "stopping", "stop"] == ["cancel by caller or agent", "deadline", "fail", "owner_lost"]
+    assert arrows["live", "draining", "stop"] == ["stop by caller or agent", "max_turns", "budget"]
     assert len(arrows) < sum(len(row.source) for row in RUN.rows) / 3
 
 
@@ -97,9 +98,53 @@ def test_phases_are_drawn_inside_the_stops():
     }
 
 
+def test_a_picture_says_what_fires_each_row_and_what_each_phase_allows():
+    picture = picture_of(DRIVEN, stops=False)
+    assert [line.text for line in picture.lines] == [
+        *("verified on find_user", "give_up after 4 turns or after 90 s", "ask"),
+        *("refunded on refund", "escalate by model"),
+    ]
+    assert "Unless it says otherwise, a row is fired by the caller or agent." in picture.legend
+    assert [node.details for node in picture_of(SUPPORT, stops=False).root.members] == [
+        ("reads: find_order",),
+        ("tools: none",),
+        ("reads: find_order", "writes: refund"),
+        ("reads only",),
+    ]
+
+
+def ways(picture):
+    return {(a.tail.name, line.trigger, a.head.name) for a in picture.arrows for line in a.lines}
+
+
+def test_the_runs_overview_leads_from_each_stop_to_its_end():
+    assert ways(picture_of(RUN, overview=True)) >= {
+        ("working", "cancel", "cancelled"),
+        ("working", "deadline", "timed_out"),
+        ("working", "max_turns", "max_turns"),
+        ("working", "uncertain_effect", "reconciling"),
+        ("reconciling", "escalate", "effect_uncertain"),
+    }
+
+
+def test_an_overview_has_each_move_that_leaves_a_group():
+    for definition in (DRIVEN, STEP, *map(generated, range(200))):
+        overview = picture_of(definition, stops=False, overview=True)
+        groups = [node.name for node in overview.root.members if node.name in definition.groups]
+        shown = {state: group for group in groups for state in definition.groups[group]}
+        moves = {
+            (shown.get(source, source), row.trigger, shown.get(row.dest, row.dest))
+            for row in definition.rows
+            for source in row.source
+            if row.dest
+        }
+        assert ways(overview) == {move for move in moves if move[0] != move[2]}
+        assert groups or not definition.groups
+
+
 def test_a_mark_on_part_of_a_bundle_names_its_states():
     marks = {("ready", "cancel -> stopping"): diagram.Mark("never taken")}
-    assert "cancel (from ready)" in diagram.to_mermaid(RUN, marks=marks)
+    assert "cancel by caller or agent (from ready)" in diagram.to_mermaid(RUN, marks=marks)
     assert "purple: never taken" in diagram.to_dot(RUN, marks=marks)
     assert "never taken from `ready`" in diagram.to_markdown(RUN, marks=marks)
 

@@ -1,9 +1,12 @@
 """The SVG, as a browser lays it out."""
 
+import itertools
+import math
+
 import pytest
 
 from agentfsm import RUN, STEP, diagram
-from tests.diagram.machines import ODD_NAMES, SUPPORT, chain, generated
+from tests.diagram.machines import DRIVEN, ODD_NAMES, SUPPORT, chain, generated
 
 CROSSED = """() => {
   const texts = [...document.querySelectorAll("text")].map(text => [text, text.getBBox()]);
@@ -20,10 +23,18 @@ CROSSED = """() => {
 }"""
 
 
-@pytest.mark.parametrize("definition", [RUN, STEP, SUPPORT, *map(generated, range(4))], ids=repr)
+@pytest.mark.parametrize("definition", [RUN, STEP, SUPPORT, DRIVEN, *map(generated, range(4))], ids=repr)
 def test_no_line_crosses_a_label(page, definition):
     page.set_content(diagram.to_svg(definition))
     assert page.evaluate(CROSSED) == []
+
+
+@pytest.mark.parametrize("definition", [RUN, SUPPORT, DRIVEN], ids=repr)
+def test_arrows_leave_a_box_well_apart(page, definition):
+    page.set_content(diagram.to_svg(definition))
+    dots = page.locator(".arrow ellipse").evaluate_all("dots => dots.map(dot => [dot.getBBox().x, dot.getBBox().y])")
+    assert len(dots) >= 3
+    assert min(math.dist(*pair) for pair in itertools.combinations(dots, 2)) > 40
 
 
 def test_names_stay_text(page, tmp_path):
