@@ -79,7 +79,7 @@ def test_the_rows_taken_are_numbered_on_the_diagram(page, show):
         "step_ended [idle] #2 #6",
         "step_ended [idle]¹ #4",
     }
-    assert any(label.startswith("cancel #8 from running_tools deadline") for label in labels)
+    assert any(label.startswith("cancel by caller or agent #8 from running_tools deadline") for label in labels)
     assert "↻ step_ended #9" in " ".join(page.locator("#run-stopping").text_content().split())
     # Both calling_model and running_tools were visited, but no row between them was taken.
     assert len(labels) == 7
