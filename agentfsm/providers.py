@@ -1,4 +1,4 @@
-"""Reads usage and text from models' replies and stream chunks, in the shapes that OpenAI and Anthropic give them."""
+"""Reads usage and text from models' replies and stream chunks, in the shapes that their providers give them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from agentfsm.machine.records import Usage
 
 DRAINING = ("until_done", "get_final_message", "get_final_text", "get_final_completion", "get_final_response")
 """The SDKs' methods that read a stream to its end, where no time limit would see its chunks. We read it for them."""
+
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+"""Anthropic counts cached input apart from the rest."""
 
 
 def _get(value: Any, name: str) -> Any:
@@ -21,19 +24,41 @@ def _number(value: Any, *names: str) -> Any:
     return None
 
 
+def _total(counts: Any, *names: str) -> int:
+    return sum(_number(counts, name) or 0 for name in names)
+
+
 def as_usage(counts: Any) -> Usage | None:
-    """From a `Usage`, or from an object or dict of token counts."""
+    """From a `Usage`, or from token counts as OpenAI, Anthropic, Gemini, LiteLLM or a framework gives them.
+
+    The input includes cached tokens, and the output includes reasoning.
+    """
     if counts is None or isinstance(counts, Usage):
         return counts
-    inputs = _number(counts, "input_tokens", "prompt_tokens")
-    if inputs is not None:  # Anthropic counts cached input apart from the rest.
-        inputs += _number(counts, "cache_read_input_tokens") or 0
-        inputs += _number(counts, "cache_creation_input_tokens") or 0
-    return Usage(inputs, _number(counts, "output_tokens", "completion_tokens"), _number(counts, "cost"))
+    cost = _number(counts, "cost")
+    if (prompt := _number(counts, "prompt_token_count")) is not None:  # Gemini leaves out a count that is zero.
+        inputs = prompt + _total(counts, "tool_use_prompt_token_count")
+        return Usage(inputs, _total(counts, "candidates_token_count", "thoughts_token_count"), cost)
+    if (prompt := _number(counts, "prompt_tokens")) is not None:  # LiteLLM adds Anthropic's fields, already counted.
+        return Usage(prompt, _number(counts, "completion_tokens", "output_tokens"), cost)
+    if iterations := _get(counts, "iterations"):  # Anthropic's own totals leave out compaction.
+        inputs = sum(_total(each, *_INPUTS) for each in iterations)
+        return Usage(inputs, sum(_total(each, "output_tokens") for each in iterations), cost)
+    inputs = None if _number(counts, "input_tokens") is None else _total(counts, *_INPUTS)
+    return Usage(inputs, _number(counts, "output_tokens", "completion_tokens"), cost)
 
 
 def reply_usage(reply: Any) -> Usage | None:
-    return as_usage(_get(reply, "usage"))
+    reply = _parsed(reply)
+    return as_usage(_get(reply, "usage") or _get(reply, "usage_metadata"))
+
+
+def _parsed(reply: Any) -> Any:
+    """The body of what `with_raw_response` returns, if it has been read. Its own `parse` may be async."""
+    response = getattr(reply, "http_response", None)
+    if response is not None and response.is_closed and "json" in response.headers.get("content-type", ""):
+        return response.json()
+    return reply
 
 
 def chunk_usage(chunk: Any) -> Usage | None:
@@ -57,7 +82,7 @@ def updated(usage: Usage | None, newer: Usage) -> Usage:
     if usage is None:
         return newer
     return Usage(
-        usage.input_tokens if newer.input_tokens is None else newer.input_tokens,
+        usage.input_tokens if newer.input_tokens is None else max(newer.input_tokens, usage.input_tokens or 0),
         usage.output_tokens if newer.output_tokens is None else newer.output_tokens,
         usage.cost if newer.cost is None else newer.cost,
     )
