@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real Temporal dev server on loopback, for the tests marked `scale` and the benchmarks.
+"""Real PostgreSQL, PgBouncer and Temporal dev servers on loopback, for the tests marked `scale` and the benchmarks.
 
 `make test-scale` installs their programs. Each class is a context manager, and starts empty.
 """
@@ -21,7 +21,7 @@ TOOLS = Path(__file__).parent.parent / ".tools"
 
 
 def program(name):
-    folders = [os.environ["PATH"], *glob.glob("/usr/lib/postgresql/*/bin"), *map(str, TOOLS.glob("*/bin"))]
+    folders = [os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin"), *glob.glob(f"{TOOLS}/*/bin")]
     found = shutil.which(name, path=os.pathsep.join(folders))
     if found is None:
         raise RuntimeError(f"There is no `{name}` program. `make test-scale` installs it.")
@@ -32,6 +32,14 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def unprivileged(folder):
+    """The options of `Popen` for a server that refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    shutil.chown(folder, "nobody")
+    return {"user": "nobody", "extra_groups": []}
 
 
 class Server:
@@ -88,10 +96,7 @@ class Postgres(Server):
         super().__init__()
         self.password = secrets.token_hex(12)
         self.numbers = itertools.count(1)
-        self.account = {}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            self.account = {"user": "nobody", "extra_groups": []}
-            shutil.chown(self.folder, "nobody")
+        self.account = unprivileged(self.folder)
 
     def spawn(self, **streams):
         if not (self.folder / "data").exists():
@@ -112,6 +117,34 @@ class Postgres(Server):
         name = f"test_{next(self.numbers)}"
         subprocess.run([self.bin / "createdb", f"--maintenance-db={self.url()}", name], check=True)
         return self.url(name)
+
+
+class PgBouncer(Server):
+    """In transaction mode, with three connections to the database at `url`, which it hands out in turn."""
+
+    def __init__(self, postgres, url):
+        super().__init__()
+        self.postgres = postgres
+        self.url = url.replace(postgres.address, self.address)
+
+    def spawn(self, **streams):
+        (self.folder / "users").write_text(f'"tester" "{self.postgres.password}"')
+        (self.folder / "settings").write_text(f"""[databases]
+* = host=127.0.0.1 port={self.postgres.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {self.port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+""")
+        return subprocess.Popen([program("pgbouncer"), "settings"], **streams, **unprivileged(self.folder))
+
+    def health_check(self):
+        return [self.postgres.bin / "pg_isready", "-d", self.url]
 
 
 class Temporal(Server):

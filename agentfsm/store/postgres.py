@@ -44,12 +44,15 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 _NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS FLOAT)"
-_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '{LOCK_WAIT}s'; {_NOW}"
+_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '{LOCK_WAIT}s'"
 # The server ends a frozen worker's transaction, whose locks would block the takeover. Every commit waits for the
 # disk, because a crash of the server alone would lose the others.
 _BEGIN_WRITE = f"""BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL lock_timeout = '{LOCK_WAIT}s'; SET LOCAL idle_in_transaction_session_timeout = '3s';
-SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; {_NOW}"""
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
+
+_SCHEMAS_WITH_A_STORE = """SELECT quote_ident(schemaname) FROM pg_tables
+WHERE tablename = 'agentfsm_format' AND schemaname = ANY (current_schemas(FALSE)) ORDER BY 1"""
 
 # Lost connection, deadlock, too many connections, lock timeout, shutdown, idle timeout, a primary turned standby.
 _PASSING = ("08", "40", "53300", "55P03", "57", "25P03", "25006")
@@ -62,12 +65,13 @@ class _Transaction(SqlTransaction):
     TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
     STRINGS = "SELECT json_array_elements_text(CAST(? AS JSON))"
 
-    def __init__(self, connection: _Connection, *, write: bool) -> None:
+    def __init__(self, connection: _Connection, schema: str, *, write: bool) -> None:
         super().__init__()
         self._write = write
         self._locks: set[tuple[Guarded, int]] = set()
         self._runs: set[str] = set()
-        self._cursor = connection.execute(_BEGIN_WRITE if write else _BEGIN_READ, prepare=False)
+        begin = _BEGIN_WRITE if write else _BEGIN_READ
+        self._cursor = connection.execute(f"{begin}; SET LOCAL search_path = {schema}; {_NOW}", prepare=False)
         while self._cursor.nextset():
             pass
         [(self.now,)] = self._cursor.fetchall()
@@ -117,6 +121,31 @@ def _parameters(url: str) -> dict[str, Any]:
     )
 
 
+def _schema(connection: _Connection) -> str:
+    """Where the store is, or will be made. It need not be first on the path, since a new schema can come before it."""
+    found: list[str] = [name for (name,) in connection.execute(_SCHEMAS_WITH_A_STORE)]
+    if len(found) > 1:
+        raise StoreError(
+            f"The schemas {printable(' and '.join(found))} each hold a store, and one would hide the other's writes. "
+            "Choose one, by adding ?options=-csearch_path%3DNAME to the URL or with ALTER ROLE … SET search_path."
+        )
+    [(first,)] = connection.execute("SELECT quote_ident(current_schema())")
+    if first is None:
+        raise StoreError("No schema on PostgreSQL's search path exists and is open to this user. Create one.")
+    return found[0] if found else str(first)
+
+
+def _owns_its_session(connection: _Connection) -> bool:
+    """A pooler, such as PgBouncer, makes up the process id that it gives a client, and shares sessions among them."""
+    [(pid,)] = connection.execute("SELECT pg_backend_pid()")
+    return bool(pid == connection.info.backend_pid)
+
+
+def _configure(connection: _Connection) -> None:
+    if not _owns_its_session(connection):
+        connection.prepare_threshold = None
+
+
 def _explained(error: psycopg.Error) -> StoreError:
     if isinstance(error, PoolTimeout):
         return StoreUnavailable("The PostgreSQL store gave no connection in time. Check that the server is up.")
@@ -135,7 +164,10 @@ def _explaining() -> Iterator[None]:
 
 
 class PostgresStore(Store):
-    """Its tables are named `agentfsm_…`, in the first schema of the search path."""
+    """Its tables are named `agentfsm_…`, and are in one schema of the search path.
+
+    Behind a pooler it leaves nothing in a session: it prepares no statement, and finds cancels by its sweep alone.
+    """
 
     lanes = 8
     keeps_runs = True
@@ -146,7 +178,8 @@ class PostgresStore(Store):
         self._swept_at = -_SWEEP
         # Not through the pool, which would keep trying, and report a wrong password as a timeout.
         with _explaining(), self._connect() as connection:
-            tx = _Transaction(connection, write=True)
+            self._schema = _schema(connection)
+            tx = _Transaction(connection, self._schema, write=True)
             tx.execute("SET LOCAL lock_timeout = '20s'")
             tx.execute(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, 0)")
             if not tx.check_format("The PostgreSQL store"):
@@ -164,6 +197,7 @@ class PostgresStore(Store):
         # which would leave it asleep long after a restart.
         self._pool: ConnectionPool[_Connection] = ConnectionPool(
             kwargs=self._parameters,
+            configure=_configure,
             min_size=1,
             max_size=self.lanes + 1,
             timeout=LOCK_WAIT,
@@ -184,7 +218,7 @@ class PostgresStore(Store):
         self._check_open()
         with _explaining(), self._pool.connection() as connection:
             try:
-                yield _Transaction(connection, write=write)
+                yield _Transaction(connection, self._schema, write=write)
             except psycopg.Error:
                 if connection.broken:  # After a restart the idle ones are dead too, and each would fail a transaction.
                     self._pool.check()
@@ -206,7 +240,8 @@ class PostgresStore(Store):
                     return bool(list(self._listener.notifies(timeout=timeout, stop_after=1)))
                 self._check_open()
                 self._listener = self._connect()
-                self._listener.execute(f"LISTEN {_CHANNEL}")
+                if _owns_its_session(self._listener):
+                    self._listener.execute(f"LISTEN {_CHANNEL}")
                 return True  # Whatever was sent until now went unheard.
             except psycopg.Error:
                 self._stop_listening()

@@ -163,6 +163,11 @@ class SqliteStore(Store):
     keeps_runs = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):  # Without `RETURNING`, runs would start and their leases lapse.
+            raise StoreError(
+                f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs 3.35 or later. "
+                "Use a newer build of Python, or a postgresql:// URL."
+            )
         self._path = Path(os.path.abspath(os.path.expanduser(path)))
         self._writer = _Line(self._path, write=True)
         self._reader = _Line(self._path, write=False)

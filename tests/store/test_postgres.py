@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from threading import Barrier
 
+import psycopg
 import pytest
 
+import agentfsm as fsm
 from agentfsm.store import open_store
 from agentfsm.store.protocol import StoredRun, StoreError, StoreUnavailable
-from tests.servers import free_port
+from tests.servers import PgBouncer, free_port
 from tests.store.rows import EFFECT, RUN, do, effect, get, put, run_sql
 
 SECRET = "hunter2"
@@ -71,6 +73,54 @@ def test_stores_share_a_database_with_other_tables_and_with_each_other(postgres_
     with open_store(postgres_url) as store, open_store(f"{postgres_url}?options=-csearch_path%3Dother") as other:
         put(store, RUN)
         assert get(other, "run", RUN.id) is None
+
+
+@pytest.mark.scale
+def test_a_new_first_schema_on_the_search_path_hides_nothing(postgres_url):
+    with open_store(postgres_url) as store:
+        put(store, EFFECT)
+    run_sql(postgres_url, "CREATE SCHEMA AUTHORIZATION tester")
+    with open_store(postgres_url) as store:
+        assert get(store, "unresolved") == [EFFECT]
+        open_store(f"{postgres_url}?options=-csearch_path%3Dtester").close()
+        assert get(store, "unresolved") == [EFFECT]
+    assert "public and tester each hold a store" in refusal(postgres_url)
+
+
+@pytest.mark.scale
+def test_a_schema_may_have_any_name_but_must_exist(postgres_url):
+    run_sql(postgres_url, """CREATE SCHEMA "It's 100%; ?" """)
+    with psycopg.connect(postgres_url, autocommit=True) as connection:
+        set_path = f"ALTER DATABASE {connection.info.dbname} SET search_path ="
+        connection.execute(f"{set_path} absent")
+        assert "No schema" in refusal(postgres_url)
+        connection.execute(f"""{set_path} "It's 100%; ?" """)
+    with open_store(postgres_url) as store:
+        put(store, RUN)
+        assert get(store, "run", RUN.id) == RUN
+
+
+@pytest.mark.scale
+def test_runs_and_cancels_work_behind_pgbouncer_and_leave_nothing_in_its_sessions(postgres, postgres_url):
+    sent = []
+
+    @fsm.write
+    def send(number):
+        sent.append(number)
+
+    def agent():
+        do(store, "put_cancel", "waiting", resumable=False)
+        fsm.read(time.sleep, timeout=30)(30)
+
+    with PgBouncer(postgres, postgres_url) as pooler, open_store(pooler.url) as store:
+        with ThreadPoolExecutor(5) as threads:
+            list(threads.map(lambda number: fsm.Run(store=store).execute_sync(send, number), range(20)))
+        assert sorted(sent) == list(range(20))
+        with pytest.raises(fsm.RunCancelled):
+            fsm.Run(store=store, id="waiting").execute_sync(agent)
+        with psycopg.connect(pooler.url, autocommit=True, prepare_threshold=None) as neighbour:
+            left = "SELECT name FROM pg_prepared_statements UNION SELECT pg_listening_channels()"
+            assert [neighbour.execute(left).fetchall() for _ in range(3)] == [[]] * 3
 
 
 @pytest.mark.scale

@@ -37,6 +37,13 @@ def test_an_empty_file_becomes_a_private_store(path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_sqlite_that_could_not_renew_a_lease_is_refused_at_once(path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    with pytest.raises(StoreError, match=r"needs 3\.35 or later"):
+        open_store(path)
+    assert not path.exists()
+
+
 def test_only_durable_commits_wait_for_the_disk(path):
     with open_store(path) as store:
         for durable in (True, False, False, True, False, True):
