@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q tests/runtime/test_rows.py --fsm-cov-machine run --fsm-cov-machine step --fsm-cov-fail-under 100
 
 test-scale: .venv/.dev
-	@sh .ci/need postgres temporal
+	@sh .ci/need postgres pgbouncer temporal
 	$(BIN)/pytest -m scale $(ARGS)
 
 bench: .venv/.dev
