@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import partial
-from inspect import Parameter, Signature
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any, Self
 
 from jsonschema import SchemaError, ValidationError, validate
@@ -13,17 +13,17 @@ from mcp import Client, ClientSession, SessionNotFoundError, StdioServerParamete
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from agentfsm import NotApplied, StepError, current_step
 from agentfsm.integrations.core import Policy, as_text
 from agentfsm.integrations.core.policy import Annotations, Reads, Writes
-from agentfsm.machine.effects import NotApplied
-from agentfsm.runtime.context import current_step
-from agentfsm.runtime.decorators import as_step
-from agentfsm.runtime.errors import StepError
 
 __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 
 IDEMPOTENCY_KEY = "agentfsm/idempotency-key"
 """Where a server finds a write's key in the request's `_meta`."""
+
+_REQUEST: ContextVar[Callable[[], Awaitable[Any]]] = ContextVar("agentfsm.mcp_call")
+"""Reaches the step through its context, so that it is no part of what tells one call from another."""
 
 
 class ToolFailed(StepError):
@@ -68,12 +68,12 @@ class GuardedClient:
     async def call_tool(
         self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any
     ) -> types.CallToolResult:
-        self._policy.caller()
+        self._policy.run()
         # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
         if (tool := (await self._tools()).get(name)) is None:
             return _error(f"There is no tool called {name}.")
 
-        async def call(address: object, /, **arguments: Any) -> types.CallToolResult:
+        async def call(**arguments: Any) -> types.CallToolResult:
             return await self._send(tool, arguments, *args, **options)
 
         try:
@@ -86,7 +86,7 @@ class GuardedClient:
     async def functions(self) -> dict[str, Callable[..., Awaitable[str]]]:
         """Each tool as a step that takes keywords and returns text, for `openai.Tools` and `anthropic.Tools`."""
 
-        async def call(tool: types.Tool, address: object, /, **arguments: Any) -> str:
+        async def call(tool: types.Tool, /, **arguments: Any) -> str:
             return _text(await self._send(tool, arguments))
 
         return {name: self._step(tool, partial(call, tool)) for name, tool in (await self._tools()).items()}
@@ -105,12 +105,20 @@ class GuardedClient:
             cursors.append(page.next_cursor)
 
     def _step(self, tool: types.Tool, call: Callable[..., Any]) -> Callable[..., Any]:
-        """The server's name and address tell its tools from another's: the ledger compares a partial's arguments."""
-        server, function = self._client.server_info, partial(call, _address(self._client))
-        spec = self._policy.spec(tool.name, function, server.name if server else "", **self._annotations(tool))
-        if spec.subject or callable(spec.approve):
-            function.__signature__ = _signature(tool)  # type: ignore[attr-defined]
-        return as_step(spec)
+        """The server's name and address tell its tools from another's."""
+        server = self._client.server_info
+        origin = f"{server.name if server else ''} {_address(self._client)}"
+        step = self._policy.step(tool.name, _request, origin=origin, **self._annotations(tool))
+        defaults = _defaults(tool) if self._policy.has_rules(tool.name) else {}
+
+        async def called(**arguments: Any) -> Any:
+            token = _REQUEST.set(partial(call, **arguments))
+            try:
+                return await step(**{**defaults, **arguments})
+            finally:
+                _REQUEST.reset(token)
+
+        return wraps(step)(called)
 
     def _annotations(self, tool: types.Tool) -> Annotations:
         return declared_by(tool.annotations if self._trusted else None)
@@ -124,22 +132,22 @@ class GuardedClient:
         return await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
 
 
-def _address(client: Client | ClientSession) -> object:
+def _address(client: Client | ClientSession) -> str:
     """Where it is known, a new connection to the same server is no difference."""
     server = client.server if isinstance(client, Client) else client
     if isinstance(server, StdioServerParameters):
         return server.model_dump_json()
-    return server if isinstance(server, str) else id(server)
+    return server if isinstance(server, str) else str(id(server))
 
 
-def _signature(tool: types.Tool) -> Signature:
+def _defaults(tool: types.Tool) -> dict[str, Any]:
     """Lets a rule name an argument that the model has left out."""
-    parameters = []
-    for name, schema in tool.input_schema.get("properties", {}).items():
-        with suppress(ValueError):  # No rule can name what is not an identifier.
-            default = schema.get("default") if isinstance(schema, dict) else None
-            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default))
-    return Signature([*parameters, Parameter("_others", Parameter.VAR_KEYWORD)])
+    properties = tool.input_schema.get("properties", {})
+    return {name: schema.get("default") if isinstance(schema, dict) else None for name, schema in properties.items()}
+
+
+async def _request(**_: Any) -> Any:
+    return await _REQUEST.get()()
 
 
 class Misfit(NotApplied):
@@ -179,6 +187,8 @@ def _as_result(value: Any) -> types.CallToolResult:
     """A lookup or a reviewer may give any value for a write's result."""
     if isinstance(value, types.CallToolResult):
         return value
+    with suppress(ValueError):  # The ledger's copy of a whole result.
+        return types.CallToolResult.model_validate(value)
     return types.CallToolResult(content=[types.TextContent(text=as_text(value))])
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
-from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
-from agentfsm.machine.step import OPEN_STATUSES, StepKind
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.run import Run
-from agentfsm.runtime.step import Step
+from agentfsm import Observer, Outcome, Record, Run, StepRecord, Usage
+from agentfsm.extension import RunControl, StepKind, StepView
+from agentfsm.machine.step import OPEN_STATUSES
 
 __all__ = ["Telemetry"]
 
@@ -42,7 +41,7 @@ class Telemetry(Observer):
     def run_started(self, run: Run) -> None:
         run.observe(_Trace(self._tracer, run))
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         if step is not None and record.source == "effect_uncertain":
             verdict = {"gen_ai.tool.name": step.name, "agentfsm.effect_status": str(record.effect_status)}
             self._reconciled.add(1, verdict)
@@ -51,19 +50,19 @@ class Telemetry(Observer):
         outcome = run.outcome
         assert outcome is not None
         self._ended.add(1, {"gen_ai.agent.name": _agent_name(run), **_ending(outcome)})
-        if run._execution.parent is None:  # A child's are in its root's outcome too.
+        if RunControl(run).parent is None:  # A child's are in its root's outcome too.
             for effect in outcome.uncertain:
                 self._uncertain.add(1, {"gen_ai.tool.name": effect.tool_name})
 
 
 class _Trace(Observer):
-    """The spans of one run. Each is made current in a context that ends with its code, so none is ever detached."""
+    """The spans of one run. The run's own is made current in a context that ends with the agent."""
 
     def __init__(self, tracer: Tracer, run: Run) -> None:
         self._tracer = tracer
         self._run = run
-        self._spans: dict[Step, Span] = {}
-        self._closing: dict[Step, int] = {}
+        self._spans: dict[StepView, Span] = {}
+        self._closing: dict[StepView, int] = {}
         """When each took its last row. A step closes, and counts its usage, only after that."""
         name = _agent_name(run)
         attributes = {
@@ -76,7 +75,7 @@ class _Trace(Observer):
         self._context = trace.set_span_in_context(self._span)
         context.attach(self._context)
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         if record.run_id != self._run.id or self._run.outcome is not None:  # A child's row, or a late result.
             return
         self._end_steps([each for each in self._closing if each.closed])
@@ -90,15 +89,18 @@ class _Trace(Observer):
         starts = record.trigger == "start"
         span = self._spans.get(step) or self._start_step(step, None if starts else self._context)
         span.add_event(record.trigger, row)
-        if starts:
-            context.attach(trace.set_span_in_context(span))
-        elif record.dest not in OPEN_STATUSES:
+        if record.dest not in OPEN_STATUSES:
             self._closing[step] = time.time_ns()
 
-    def _start_step(self, step: Step, parent: context.Context | None) -> Span:
-        attributes: dict[str, Any] = {"agentfsm.step_id": step.id, "agentfsm.kind": str(step.spec.kind)}
-        if step.spec.kind is StepKind.MODEL:
-            model = step.call.keywords.get("model")
+    def around(self, step: StepView) -> AbstractContextManager[object]:
+        if (span := self._spans.get(step)) is None:  # A child run's step.
+            return nullcontext()
+        return _Current(span)
+
+    def _start_step(self, step: StepView, parent: context.Context | None) -> Span:
+        attributes: dict[str, Any] = {"agentfsm.step_id": step.id, "agentfsm.kind": str(step.kind)}
+        if step.kind is StepKind.MODEL:
+            model = step.named_arguments.get("model")
             model = model if isinstance(model, str) else None
             name, kind = f"chat {model or step.name}", SpanKind.CLIENT
             attributes |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
@@ -107,12 +109,12 @@ class _Trace(Observer):
             attributes |= {
                 "gen_ai.operation.name": "execute_tool",
                 "gen_ai.tool.name": step.name,
-                "gen_ai.tool.call.id": step.tool_call and step.tool_call.id,
+                "gen_ai.tool.call.id": step.tool_call_id,
             }
         span = self._spans[step] = self._tracer.start_span(name, parent, kind, _known(attributes))
         return span
 
-    def _end_steps(self, steps: list[Step]) -> None:
+    def _end_steps(self, steps: list[StepView]) -> None:
         for step in steps:
             record, last_row_at = step.record(), self._closing.pop(step, None)
             # An uncertain write stays open after its last row, for as long as it is looked up.
@@ -124,6 +126,19 @@ class _Trace(Observer):
             self._end_steps(list(self._spans))
             attributes = {**_ending(outcome), "agentfsm.turns": outcome.turns, **_tokens(outcome.usage)}
             _end(self._span, outcome.state, outcome.error, attributes)
+
+
+class _Current:
+    """Makes a span current, and records nothing of an exception."""
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = context.attach(trace.set_span_in_context(self._span))
+
+    def __exit__(self, *_: object) -> None:
+        context.detach(self._token)
 
 
 def _end(span: Span, state: str, error: BaseException | None, facts: dict[str, Any], at: int | None = None) -> None:
@@ -152,8 +167,7 @@ def _tokens(usage: Usage) -> dict[str, Any]:
 
 
 def _agent_name(run: Run) -> str:
-    assert run._execution.agent is not None
-    return run._execution.agent.name
+    return RunControl(run).agent_name
 
 
 def _known(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from pydantic_ai.output import OutputContext
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 from pydantic_ai.toolsets.function import FunctionToolsetTool
 
+from agentfsm import Usage
+from agentfsm.extension import RunControl
 from agentfsm.integrations.core import (
     MAY_HAVE_HAPPENED,
     NEVER_STARTED,
@@ -30,7 +32,6 @@ from agentfsm.integrations.core import (
 from agentfsm.integrations.core.causes import causes, leaves_doubt
 from agentfsm.integrations.core.framework import Calls, awaitable
 from agentfsm.machine.codec import json_converter, to_data
-from agentfsm.machine.records import Usage
 
 _REFUSALS = (exceptions.ModelRetry, exceptions.ToolFailed)
 _FROM_A_SERVER = "A remote tool's error doesn't say how far a write got, unless it is in not_applied=."
@@ -84,14 +85,14 @@ class Guard(AbstractCapability[Any]):
         return _Toolset(toolset, self)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        execution = self._policy.caller().execution
-        execution.stop_for = _trigger
+        run = self._policy.run()
+        RunControl(run).translate_errors(_trigger)
         try:
             return await handler()
         except BaseException as error:
             if not isinstance(error, CancelledError):  # A cancelled node has yet to add what it has to the history.
                 await self._mend()
-            execution.run.on_dispose(self._mend)
+            run.on_dispose(self._mend)
             raise
 
     async def wrap_output_process(

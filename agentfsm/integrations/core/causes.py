@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from json import JSONDecodeError
 
-from agentfsm.machine.effects import NotApplied
+from agentfsm import NotApplied
 
 _UNDECIDED = (408, 409)
 """The request timed out, or an earlier one with its key is still running."""

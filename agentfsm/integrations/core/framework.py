@@ -11,16 +11,11 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any, Unpack
 
+from agentfsm.extension import Signal, async_backend, is_async
 from agentfsm.integrations.core.calls import Call, Tool
 from agentfsm.integrations.core.history import History
 from agentfsm.integrations.core.policy import Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result
-from agentfsm.runtime.errors import Refused
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.hosts import THREAD, async_host
-from agentfsm.runtime.spec import is_async
-from agentfsm.runtime.step import Step
-from agentfsm.runtime.work import current_work
 
 
 class Calls:
@@ -38,20 +33,6 @@ class Calls:
     def result(self, id: str | None) -> Result:
         results = [call.result() for call in self.tries.get(id, ())]
         return next((result for result in reversed(results) if result is not NEVER_STARTED), NEVER_STARTED)
-
-
-def hearing() -> Callable[[str], None]:
-    """For a model step that reads its own stream. Call this in the step, and what it returns with each chunk's text."""
-    step = current_work()
-    assert isinstance(step, Step)
-
-    def hear(text: str) -> None:
-        with step.execution.gate:
-            if step.interrupted:  # No cancel reaches a thread, and `asyncio.wait_for` can swallow one.
-                raise Refused
-            step.heard(text)
-
-    return hear
 
 
 def awaitable(call: Call, arguments: Mapping[str, Any], **tool: Unpack[Tool]) -> Callable[..., Any]:
@@ -81,9 +62,9 @@ async def _from_thread(call: Call, run: Callable[[], Any]) -> Any:
             ended.append((None, error))
         done.set()
 
-    THREAD.spawn(body)
+    call.control.threads().spawn(body)
     try:
-        await async_host().wait(done)
+        await async_backend().wait(done)
     except BaseException:
         call.result()  # The thread can't tell that its framework has left.
         raise

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from agentfsm import Effect
 from agentfsm.integrations.core.results import as_text
-from agentfsm.machine.effects import Effect
 
 History = Callable[[], Iterable[tuple[str | None, Any]]]
 """Gives the call id and content of each tool result, the oldest first. It is called rarely, and on any thread."""

@@ -9,14 +9,22 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from agentfsm import StepError
+from agentfsm.extension import (
+    Backend,
+    RunControl,
+    Signal,
+    async_backend,
+    declaration_of,
+    drive,
+    function_name,
+    is_async,
+    sync_backend,
+    yields,
+)
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.policy import Policy, Reads, Writes
 from agentfsm.integrations.core.results import Result
-from agentfsm.runtime.decorators import spec_of
-from agentfsm.runtime.errors import StepError
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.hosts import THREAD, Host, async_host, drive, sync_host
-from agentfsm.runtime.spec import function_name, is_async, yields
 
 Function = Callable[..., Any]
 
@@ -51,23 +59,20 @@ class Loop(ABC):
 
         Returns what it has appended, which is nothing if the reply calls no tool.
         """
-        return await self._run(reply, messages, async_host())
+        return await self._run(reply, messages, async_backend())
 
     def run_sync(self, reply: Any, messages: list[Any]) -> list[Any]:
-        return drive(self._run(reply, messages, sync_host()))
+        return drive(self._run(reply, messages, sync_backend()))
 
-    async def _run(self, reply: Any, messages: list[Any], host: Host) -> list[Any]:
-        execution, requests = self._policy.caller().execution, self._requests(reply)
+    async def _run(self, reply: Any, messages: list[Any], host: Backend) -> list[Any]:
+        control, requests = RunControl(self._policy.run()), self._requests(reply)
         if not isinstance(messages, list):
             raise TypeError(f"The results are appended to messages, so that must be a list, not {type(messages)}.")
 
         def history() -> Iterable[tuple[str, Any]]:
             return self._history(messages.copy())
 
-        def loop() -> Host:
-            with execution.gate:
-                return host if host.is_loop else execution.spare_loop() if host.blocks_a_loop else execution.loop()
-
+        loop = partial(control.loop_for, host)
         jobs = [_Job(Call(self._policy, request.name, request.id, history), request, loop) for request in requests]
         try:
             for job in jobs:
@@ -98,19 +103,19 @@ class _Job:
     stop: BaseException | None = None
     _result: Result | None = None
     _task: Any = None
-    _host = THREAD
 
-    def __init__(self, call: Call, request: Request, loop: Callable[[], Host]) -> None:
+    def __init__(self, call: Call, request: Request, loop: Callable[[], Backend]) -> None:
         self._call = call
         self._loop = loop
+        self._threads = self._host = call.control.threads()
         self.request = request
         self.done = Signal()
 
     def start(self, step: Function | None) -> None:
-        host = self._loop() if step is not None and is_async(inspect.unwrap(step)) else THREAD
+        host = self._loop() if step is not None and is_async(inspect.unwrap(step)) else self._threads
         self._spawn(partial(_invoke, step, self.request), host)
 
-    def _spawn(self, invoke: Callable[[], Any], host: Host) -> None:
+    def _spawn(self, invoke: Callable[[], Any], host: Backend) -> None:
         self._task, self._host = None, host
         host.spawn(partial(self._body, invoke))
 
@@ -162,8 +167,8 @@ def _by_name(functions: Iterable[Function] | Mapping[str, Function]) -> dict[str
     for function in functions:
         if not callable(function):
             raise TypeError(f"Give Tools the functions themselves, not {function!r}.")
-        spec = spec_of(function)
-        name = function_name(function) if spec is None else spec.name
+        decorated = declaration_of(function)
+        name = function_name(function) if decorated is None else decorated[1]
         if named.setdefault(name, function) is not function:
             raise ValueError(f"Two tools are called {name}. Give Tools a dict of them by name.")
     return named

@@ -7,11 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
-from agentfsm.machine.step import StepKind
-from agentfsm.runtime.decorators import ModelOptions, ReadOptions, WriteOptions, as_step, spec_of
-from agentfsm.runtime.errors import NoActiveRun
-from agentfsm.runtime.spec import Spec, identity_of, specify
-from agentfsm.runtime.work import Work, current_work
+from agentfsm import NoActiveRun, Run
+from agentfsm.extension import ModelOptions, ReadOptions, StepKind, WriteOptions, active_run, declaration_of, make_step
 
 F = TypeVar("F", bound=Callable[..., Any])
 Reads = Iterable[str] | Mapping[str, ReadOptions]
@@ -56,42 +53,36 @@ class Policy:
         if both := sorted(reads.keys() & writes.keys()):
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
-        self._shared: dict[tuple[object, ...], tuple[Spec, Callable[..., Any]]] = {}
         self.declared = self._tools.keys()
 
-    def caller(self) -> Work:
-        caller = current_work()
-        if caller is None:
+    def run(self) -> Run:
+        run = active_run()
+        if run is None:
             raise NoActiveRun(f"This agent is guarded, so it must be called in a run: {self._running}")
-        return caller
+        return run
 
     def model(self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
         """`function` as a model step. The user's options come before the integration's `defaults`."""
-        return cast(F, as_step(specify(StepKind.MODEL, function, {"name": "model", **defaults, **self._model})))
+        return cast(F, make_step(StepKind.MODEL, function, {"name": "model", **defaults, **self._model}))
 
     def tool(self, name: str, function: F) -> F:
         """`function` as the step that it is declared to be, unless it is one already."""
-        if self.is_step(name, function):
-            return function
-        return cast(F, as_step(self.spec(name, function, identity_of(function))))
+        return function if self.is_step(name, function) else cast(F, self.step(name, function))
 
     def is_step(self, name: str, function: object) -> bool:
-        while spec_of(function) is None and isinstance(function, partial):
+        while declaration_of(function) is None and isinstance(function, partial):
             function = function.func
-        spec, declared = spec_of(function), self._tools.get(name)
-        if spec is not None and declared not in (None, (spec.kind, {})):
-            raise ValueError(f"{name} is decorated with fsm.{spec.kind}, and declared otherwise. Keep one of the two.")
-        return spec is not None
+        if (decorated := declaration_of(function)) is None:
+            return False
+        kind, _ = decorated
+        if self._tools.get(name) not in (None, (kind, {})):
+            raise ValueError(f"{name} is decorated with fsm.{kind}, and declared otherwise. Keep one of the two.")
+        return True
 
-    def shared_step(
-        self, name: str, function: Callable[..., Any], identity: str, read_only: bool, idempotent: bool
-    ) -> tuple[Spec, Callable[..., Any]]:
-        """Made once, as making a step costs more than calling it."""
-        key = name, function, identity, read_only, idempotent
-        if key not in self._shared:
-            spec = self.spec(name, function, identity, read_only=read_only, idempotent=idempotent)
-            self._shared[key] = spec, as_step(spec)
-        return self._shared[key]
+    def has_rules(self, name: str) -> bool:
+        """Whether one of its options is a function of its arguments."""
+        _, options = self._declaration(name, False)
+        return any(callable(options.get(rule)) for rule in ("subject", "approve", "details"))
 
     def is_write(self, name: str, *, read_only: bool = False) -> bool:
         return self._declaration(name, read_only)[0] is StepKind.WRITE
@@ -99,25 +90,25 @@ class Policy:
     def _declaration(self, name: str, read_only: bool) -> _Declared:
         return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
 
-    def spec(
+    def step(
         self,
         name: str,
         function: Callable[..., Any],
-        identity: str,
         *,
+        stands_for: Callable[..., Any] | None = None,
+        origin: str = "",
         read_only: bool = False,
         idempotent: bool = False,
-    ) -> Spec:
+    ) -> Callable[..., Any]:
         """`read_only` and `idempotent` are the tool's own annotations. What the user has declared comes first."""
         kind, options = self._declaration(name, read_only)
         if idempotent and kind is StepKind.WRITE:
             options = {"idempotent": True, **options}
-        spec = specify(kind, function, {"name": name, **options})
-        spec.identity = identity
+        hint = None
         if name not in self._tools:
             line = self._declaring.format(f"reads={{{json.dumps(name, ensure_ascii=False)}}}")
-            spec.hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
-        return spec
+            hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
+        return make_step(kind, function, {"name": name, **options}, stands_for=stands_for, origin=origin, hint=hint)
 
 
 def _tools(kind: StepKind, given: Any) -> dict[str, _Declared]:
@@ -133,5 +124,5 @@ def _checked(kind: StepKind, name: str, options: Any) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise TypeError(f'The options of {name} must be a dict, such as {{"timeout": 10}}, not {options!r}.')
     if options:
-        specify(kind, _checked, dict(options))
+        make_step(kind, _checked, options)
     return dict(options)

@@ -7,11 +7,9 @@ from typing import Any
 
 from attrs import frozen
 
+from agentfsm import EffectStatus, NotApplied, StepError, StepStatus
+from agentfsm.extension import StepView
 from agentfsm.machine.codec import to_data
-from agentfsm.machine.effects import NotApplied
-from agentfsm.machine.step import EffectStatus
-from agentfsm.runtime.errors import StepError
-from agentfsm.runtime.step import Step
 
 ORDINARY_ERRORS = (StepError, NotApplied)
 """The run goes on after these, and their text is written for the model."""
@@ -53,28 +51,26 @@ def as_text(value: Any) -> str:
         return str(value)
 
 
-def result_of(step: Step) -> Result:
-    """Called inside the gate. A step that is still open is told as if the run ended now."""
-    machine = step.machine
-    if machine.state == "succeeded":
-        return Result(step.result)
-    if machine.effect_status in _UNKNOWN:
+def result_of(step: StepView) -> Result:
+    """Called under the run's lock. A step that is still open is told as if the run ended now."""
+    record = step.record()
+    if record.status is StepStatus.SUCCEEDED:
+        return Result(record.result)
+    if record.effect_status in _UNKNOWN:
         return MAY_HAVE_HAPPENED
     if step.raises is not None:
         return Result.of_error(step.raises)
-    if not machine.started:
+    if not step.started:
         return NEVER_STARTED
-    if not step.began_write:
-        return Result(f"{_INTERRUPTED} It had no effect.", True)
-    return Result(" ".join([_INTERRUPTED, *_writes_inside(step)]), True)
+    return Result(" ".join([_INTERRUPTED, *(_writes_inside(step) or ["It had no effect."])]), True)
 
 
-def _writes_inside(step: Step) -> list[str]:
+def _writes_inside(step: StepView) -> list[str]:
     """As when a tool is itself an agent. Their results were for that agent's eyes, and may be unchecked."""
     told = []
-    for inner in step.execution.steps:
-        if step in inner.lineage() and inner.machine.effect_status is EffectStatus.CONFIRMED:
+    for inner in (each.record() for each in step.writes_inside()):
+        if inner.effect_status is EffectStatus.CONFIRMED:
             told.append(f"Its call of {inner.name} was applied.")
-        elif step in inner.lineage() and inner.machine.effect_status in _UNKNOWN:
+        elif inner.effect_status in _UNKNOWN:
             told.append(f"Its call of {inner.name} may have happened.")
-    return told or ["A write inside it may have happened."]
+    return told

@@ -10,10 +10,10 @@ from typing import Any
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
+from agentfsm import Usage
+from agentfsm.extension import hearing
 from agentfsm.integrations.core import Policy
-from agentfsm.integrations.core.framework import hearing
 from agentfsm.integrations.google_adk.seam import Method, handed_over
-from agentfsm.machine.records import Usage
 
 
 class ModelSteps:
@@ -25,7 +25,7 @@ class ModelSteps:
         self, method: Method, model: Any, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         """ADK runs a reply's tools before it asks for more, so whole replies are held until the step has ended."""
-        self._policy.caller()
+        self._policy.run()
         partials: asyncio.Queue[LlmResponse | None] = asyncio.Queue()
         asking: Awaitable[list[LlmResponse]] = self._ask(partial(method, model, llm_request, stream=stream), partials)
         if stream:

@@ -13,14 +13,13 @@ from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow._errors import NodeInterruptedError
 
+from agentfsm.extension import RunControl, active_run, active_step
 from agentfsm.integrations.core import ORDINARY_ERRORS, Declarations, Policy, Result
 from agentfsm.integrations.core.framework import Calls
 from agentfsm.integrations.google_adk.model import ModelSteps
 from agentfsm.integrations.google_adk.seam import Method, announce, handed_over
 from agentfsm.integrations.google_adk.session import Session, as_response
 from agentfsm.integrations.google_adk.tools import run_tool
-from agentfsm.runtime.agent import Agent
-from agentfsm.runtime.work import current_work
 
 
 class Guard(BasePlugin):
@@ -64,19 +63,19 @@ class Guard(BasePlugin):
             session.correct(event)
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        if invocation_context.is_aborted and isinstance(caller := current_work(), Agent):  # Not inside an `AgentTool`.
-            caller.execution.run.cancel()
+        if invocation_context.is_aborted and (run := active_run()) and active_step() is None:  # Not in an `AgentTool`.
+            run.cancel()
 
     def _session(self, context: InvocationContext) -> Session | None:
         """`None` outside a run. ADK would rewrap an error from a callback, so it is left to the model call."""
-        if (caller := current_work()) is None:
+        if (run := active_run()) is None:
             return None
-        execution = caller.execution
-        key = execution, context.app_name, context.user_id, context.session.id
+        key = run, context.app_name, context.user_id, context.session.id
         if (session := self._sessions.get(key)) is None:
-            session = self._sessions[key] = Session(Calls(self._policy), execution)
-            execution.stop_for = _trigger
-            execution.run.on_dispose(partial(self._close, key))
+            control = RunControl(run)
+            session = self._sessions[key] = Session(Calls(self._policy), control)
+            control.translate_errors(_trigger)
+            run.on_dispose(partial(self._close, key))
         session.context = context
         return session
 
@@ -84,7 +83,7 @@ class Guard(BasePlugin):
         await self._sessions.pop(key).mend()
 
     async def _tool(self, method: Method, tool: BaseTool, *, args: Any, tool_context: Context) -> Any:
-        self._policy.caller()
+        self._policy.run()
         session = self._session(context := tool_context.get_invocation_context())
         assert session is not None
         call = session.begin(tool.name, tool_context.function_call_id, context)

@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
+from agentfsm import NotApplied
 from agentfsm.integrations.core import ORDINARY_ERRORS, Call, Result
 from agentfsm.integrations.core.causes import is_decline
 from agentfsm.integrations.google_adk.session import as_response
-from agentfsm.machine.effects import NotApplied
 
 
 def is_mcp(tool: Any) -> bool:
@@ -43,7 +43,7 @@ def mcp_tool(tool: Any, call: Call, is_write: bool) -> Any:
     async def step(**request: Any) -> Any:
         try:
             return await call.run(
-                lambda: connect_and_send(**request), request["args"], server=tool._mcp_session_manager
+                lambda: connect_and_send(**request), request["args"], origin=str(id(tool._mcp_session_manager))
             )
         except ORDINARY_ERRORS as error:
             return as_response(Result.of_error(error))

@@ -12,9 +12,9 @@ from google.adk.events import Event
 from google.adk.plugins import BasePlugin
 from google.genai import types
 
+from agentfsm.extension import RunControl
 from agentfsm.integrations.core import UNCHECKED, Call, Result
 from agentfsm.integrations.core.framework import Calls
-from agentfsm.runtime.execution import Execution
 
 _DELEGATED = Result("This task was interrupted before it finished. Its own calls may have happened.", True)
 
@@ -26,8 +26,8 @@ class Session:
     failed = False
     """An invocation has raised an error, which the agent may have caught."""
 
-    def __init__(self, calls: Calls, execution: Execution) -> None:
-        self._calls, self._execution = calls, execution
+    def __init__(self, calls: Calls, control: RunControl) -> None:
+        self._calls, self._control = calls, control
         self._checked: set[str] = set()
         self.invocations: set[str] = set()
         self.task_agents: set[str] = set()
@@ -46,7 +46,7 @@ class Session:
 
     async def mend(self) -> None:
         """ADK hides a call that has no result from the model, though it may have happened."""
-        if not self.failed and self._execution.machine.stop_reason in (None, "finish"):
+        if not self.failed and self._control.stop_reason in (None, "finish"):
             return
         self.failed, answered = False, set[str | None]()
         for event in self.context.session.events[::-1]:

@@ -16,11 +16,11 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 
+from agentfsm.extension import yields
 from agentfsm.integrations.core import Call
 from agentfsm.integrations.core.framework import awaitable
 from agentfsm.integrations.google_adk.remote import is_mcp, mcp_tool, open_api_tool
 from agentfsm.integrations.google_adk.seam import Method
-from agentfsm.runtime.spec import yields
 
 _STEERING = {
     "transfer_to_agent",

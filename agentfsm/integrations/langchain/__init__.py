@@ -15,6 +15,7 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError
 from langgraph.prebuilt import ToolNode
 
+from agentfsm.extension import RunControl
 from agentfsm.integrations.core import Declarations, Policy
 from agentfsm.integrations.langchain.models import answered, ask, ask_sync, usage
 from agentfsm.integrations.langchain.threads import Thread
@@ -71,7 +72,7 @@ class Guard(AgentMiddleware[Any, Any, Any]):
         return Serving(request, self._thread(sync=True)).serve_sync(handler)
 
     def _thread(self, *, sync: bool) -> Thread:
-        self._policy.caller().execution.stop_for = _trigger
+        RunControl(self._policy.run()).translate_errors(_trigger)
         return Thread.of(self._policy, var_child_runnable_config.get(), sync=sync)
 
 

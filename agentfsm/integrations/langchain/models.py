@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,13 +13,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.tracers.context import register_configure_hook
 
-from agentfsm.integrations.core.framework import hearing
+from agentfsm import Refused, Usage
+from agentfsm.extension import active_step, hearing
 from agentfsm.integrations.langchain.messages import last_reply
 from agentfsm.integrations.langchain.threads import Thread
-from agentfsm.machine.records import Usage
 from agentfsm.providers import as_usage
-from agentfsm.runtime.errors import Refused
-from agentfsm.runtime.work import current_work
 
 
 class _Listener(BaseCallbackHandler):
@@ -28,7 +27,7 @@ class _Listener(BaseCallbackHandler):
     ignore_chain = True
 
     def __init__(self) -> None:
-        self._hear, self._step = hearing(), current_work()
+        self._hear, self._step = hearing(), active_step()
 
     def on_chat_model_start(self, *_: Any, **__: Any) -> None:
         # No cancel reaches a thread, where middleware inside the step may be retrying.
@@ -43,15 +42,24 @@ _LISTENER: ContextVar[BaseCallbackHandler | None] = ContextVar("agentfsm.listene
 register_configure_hook(_LISTENER, inheritable=True)
 
 
+@contextmanager
+def _listening() -> Iterator[None]:
+    token = _LISTENER.set(_Listener())
+    try:
+        yield
+    finally:
+        _LISTENER.reset(token)
+
+
 async def ask(handler: Callable[[Any], Awaitable[Any]], request: Any, thread: Thread) -> Any:
-    _LISTENER.set(_Listener())
-    thread.asked(_reply(response := await handler(request)))
+    with _listening():
+        thread.asked(_reply(response := await handler(request)))
     return response
 
 
 def ask_sync(handler: Callable[[Any], Any], request: Any, thread: Thread) -> Any:
-    _LISTENER.set(_Listener())
-    thread.asked(_reply(response := handler(request)))
+    with _listening():
+        thread.asked(_reply(response := handler(request)))
     return response
 
 

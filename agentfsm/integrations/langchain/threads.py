@@ -13,10 +13,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.types import Command
 
+from agentfsm import Run
+from agentfsm.extension import RunControl
 from agentfsm.integrations.core import NEVER_STARTED, Policy, Result
 from agentfsm.integrations.core.framework import Calls
 from agentfsm.integrations.langchain.messages import answers, last_reply, messages_of, parts, tool_message
-from agentfsm.runtime.execution import Execution
 
 NO_RECORD = Result("There is no record of what became of this call. It may have happened.", True)
 UNREADABLE = Result("This call was not made, because its arguments are not valid JSON.", True)
@@ -25,7 +26,7 @@ _NO_TASK = "00000000-0000-0000-0000-000000000000"
 """LangGraph keeps a `Command(update=...)` under this task id. It applies that to the state that it reads, resumes or
 adds a new turn to, through the graph's own reducer."""
 
-_OPEN: dict[tuple[Execution, int, Any, str], Thread] = {}
+_OPEN: dict[tuple[Run, int, Any, str], Thread] = {}
 
 
 class Thread:
@@ -44,7 +45,7 @@ class Thread:
         self._asked: set[str | None] = set()
         self.state_at: tuple[str, Sequence[Any]] = ("", ())
         """A checkpoint's id, and the messages that its tools were given."""
-        self._execution = policy.caller().execution
+        self._control = RunControl(policy.run())
         self._saver: BaseCheckpointSaver[Any] = saver
         self._config: RunnableConfig = config
 
@@ -54,11 +55,11 @@ class Thread:
         where = (config or {}).get("configurable", {})
         if not isinstance(saver := where.get(CONFIG_KEY_CHECKPOINTER), BaseCheckpointSaver):
             return cls(policy)
-        execution, graph = policy.caller().execution, where["checkpoint_ns"].rpartition("|")[0]
-        key = execution, id(saver), where["thread_id"], graph
+        run, graph = policy.run(), where["checkpoint_ns"].rpartition("|")[0]
+        key = run, id(saver), where["thread_id"], graph
         new = cls(policy, saver, {"configurable": {"thread_id": where["thread_id"], "checkpoint_ns": graph}})
         if (thread := _OPEN.setdefault(key, new)) is new:
-            execution.run.on_dispose(lambda: _OPEN.pop(key)._mend_sync() if sync else _OPEN.pop(key)._mend())
+            run.on_dispose(lambda: _OPEN.pop(key)._mend_sync() if sync else _OPEN.pop(key)._mend())
         return thread
 
     def asked(self, reply: AIMessage) -> None:
@@ -103,7 +104,7 @@ class Thread:
 
     @property
     def _finished(self) -> bool:
-        return self._execution.machine.stop_reason == "finish"
+        return self._control.stop_reason == "finish"
 
     async def _mend(self) -> None:
         if (self.unanswered or not self._finished) and (saved := await self._saver.aget_tuple(self._config)):

@@ -111,7 +111,7 @@ class Guarded:
 
     async def get_system_prompt(self, run_context: RunContextWrapper[Any]) -> Any:
         """The SDK asks before each model call, so this is where a runner that goes round the guard is found."""
-        self._guard.policy.caller()
+        self._guard.policy.run()
         current_turns()
         return await super().get_system_prompt(run_context)  # type: ignore[misc]
 

@@ -13,11 +13,10 @@ from typing import Any
 from agents import Agent, MaxTurnsExceeded, RunConfig, RunResult, RunResultStreaming, RunState, UserError
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
+from agentfsm.extension import RunControl, active_run, running_backend
 from agentfsm.integrations.openai_agents.agent import STANDS_FOR, Guard, Guarded
 from agentfsm.integrations.openai_agents.model import GuardedProvider
 from agentfsm.integrations.openai_agents.turns import TURNS, Turns
-from agentfsm.runtime.hosts import running_loop
-from agentfsm.runtime.work import current_work
 
 _READ_INSIDE = "A streamed run must be started and read inside the async function that is given to run.execute."
 
@@ -64,7 +63,7 @@ class _Runner(AgentRunner):
 def _guarded(agent: Agent[Any]) -> Any:
     if isinstance(agent, Guarded):
         return agent
-    if current_work() is None:
+    if active_run() is None:
         return None
     outer = _GUARD.get()
     return vars(agent).get(STANDS_FOR) if outer is None else outer.agent(agent)
@@ -79,15 +78,16 @@ class _RunnerCall:
 
     def __init__(self, agent: Guarded, input: Any, options: dict[str, Any]) -> None:
         self._guard = agent._guard
-        execution = self._guard.policy.caller().execution
+        self._run = self._guard.policy.run()
         if isinstance(input, RunState) and not isinstance(input._current_agent, Guarded | None):
             raise UserError("This RunState has the agent without its guard. Load it with the one that guard returned.")
-        execution.stop_for = _stop_for
-        if running_loop() is None:
+        control = RunControl(self._run)
+        control.translate_errors(_stop_for)
+        if running_backend() is None:
             raise UserError(_READ_INSIDE)
-        self._run, self._loop = execution.run, asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         self._outermost = _GUARD.get() is None
-        self.turns = Turns(execution, options.get("session"))
+        self.turns = Turns(control.grace, options.get("session"))
         options["run_config"] = self._configured(options.get("run_config"))
         if options.get("session") is not None:
             self._run.on_dispose(self._mend_session)

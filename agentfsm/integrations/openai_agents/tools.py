@@ -25,13 +25,13 @@ from agents.mcp import MCPServer
 from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _SYNC_FUNCTION_TOOL_MARKER, _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
+from agentfsm import NotApplied
 from agentfsm.integrations import mcp
 from agentfsm.integrations.core import ORDINARY_ERRORS, Policy
 from agentfsm.integrations.core.calls import Tool as Known
 from agentfsm.integrations.core.framework import awaitable
 from agentfsm.integrations.openai_agents.servers import request_to
 from agentfsm.integrations.openai_agents.turns import current_turns
-from agentfsm.machine.effects import NotApplied
 
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
@@ -75,7 +75,9 @@ def _guard_function(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer
     invoke = own
     if server := tool._mcp_server_ref and tool._mcp_server_ref():
         known = Known(
-            function=None, server=server, **mcp.declared_by(tool.mcp_annotations if server in trusted else None)
+            function=None,
+            origin=str(id(server)),
+            **mcp.declared_by(tool.mcp_annotations if server in trusted else None),
         )
         invoke = _over_mcp(own, tool, server, policy.is_write(name, read_only=known["read_only"]))
     if not policy.is_step(name, function):

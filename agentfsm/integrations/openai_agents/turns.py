@@ -23,7 +23,6 @@ from openai.types.responses import ResponseFunctionToolCall
 
 from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Call, Policy, Result
 from agentfsm.integrations.core.loop import part
-from agentfsm.runtime.execution import Execution
 
 TURNS: ContextVar[Turns | None] = ContextVar("agentfsm.turns", default=None)
 
@@ -48,8 +47,8 @@ class Turns:
     _input: Any = ()
     _mending: asyncio.Task[None] | None = None
 
-    def __init__(self, execution: Execution, session: Session | None) -> None:
-        self._execution, self._session = execution, session
+    def __init__(self, grace: float, session: Session | None) -> None:
+        self._grace, self._session = grace, session
         self._calls: dict[str | None, tuple[Call, ResponseFunctionToolCall | None, bool]] = {}
 
     def begin(self, input: Any) -> None:
@@ -89,7 +88,7 @@ class Turns:
         if streamed is not None and _ended_by_itself(streamed):
             return
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._execution.grace / 2):
+            async with asyncio.timeout(self._grace / 2):
                 for call, _, _ in list(self._calls.values()):
                     await call.settle()
                 if task is not None:
