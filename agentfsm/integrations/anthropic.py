@@ -6,36 +6,58 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentfsm.integrations.core import Result
+from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.loop import Loop, Request, part
 
 
 class Tools(Loop):
     """The functions that the model may call. `run` takes the reply, which is a message."""
 
-    def _requests(self, reply: Any) -> list[Request]:
+    def _requests(self, reply: Any, messages: list[Any]) -> list[Request]:
         if part(reply, "role") != "assistant":
             raise TypeError(f"Give run the model's whole message, not {type(reply).__name__}.")
-        blocks = _blocks(reply)
         # The SDK makes a valid dict of half a call's arguments. A message without `type` is the user's own copy.
-        cut_off = part(reply, "type") == "message" and part(reply, "stop_reason") not in ("tool_use", "end_turn")
-        return [
-            Request(part(b, "id"), part(b, "name"), part(b, "input"), cut_off=cut_off and b is blocks[-1])
-            for b in blocks
-            if part(b, "type") == "tool_use"
-        ]
+        reason = part(reply, "stop_reason") or (part(reply, "type") is None and "end_turn")
+        requests: list[Request] = []
+        for block in _blocks(reply):
+            if part(block, "type") == "tool_use":
+                requests.append(_request(block, cut_off=reason not in ("tool_use", "end_turn")))
+            elif part(block, "type") == "fallback":  # The model that made the calls so far has declined.
+                # In a reply that can be resumed, the API expects no results for them.
+                resumable = part(reply, "incomplete_content") is not None
+                requests = [] if resumable else [request._replace(cut_off=True) for request in requests]
+        if reason == "tool_use" and not requests:
+            raise ValueError("The model waits for a tool, and its reply has no tool_use block that Tools could run.")
+        return requests
+
+    def _is_paused(self, reply: Any) -> bool:
+        return part(reply, "stop_reason") in ("pause_turn", "compaction")
 
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
-        blocks = [
-            {"type": "tool_result", "tool_use_id": request.id, "content": result.text, "is_error": result.is_error}
-            for request, result in results
-        ]
-        return [{"role": "user", "content": blocks}]
+        return [{"role": "user", "content": [_result(request, result) for request, result in results]}]
 
     def _history(self, messages: list[Any]) -> Iterable[tuple[str, Any]]:
         for message in messages:
             for block in _blocks(message):
                 if part(block, "type") == "tool_result":
                     yield part(block, "tool_use_id"), part(block, "content")
+
+
+def _request(block: Any, *, cut_off: bool) -> Request:
+    request = Request(part(block, "id"), part(block, "name"), part(block, "input"), cut_off=cut_off)
+    if toolset := part(block, "toolset_name"):
+        return request._replace(name=f"{toolset}.{request.name}", copied={"toolset_name": toolset}, series=toolset)
+    return request
+
+
+def _result(request: Request, result: Result) -> dict[str, Any]:
+    content = shown(
+        result.value,
+        lambda text: {"type": "text", "text": text},
+        lambda kind, data: {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}},
+    )
+    block = {"type": "tool_result", "tool_use_id": request.id, "content": content, "is_error": result.is_error}
+    return {**block, **request.copied}
 
 
 def _blocks(message: Any) -> list[Any]:

@@ -6,21 +6,29 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import mcp
 from jsonschema import SchemaError, ValidationError, validate
-from mcp import Client, ClientSession, SessionNotFoundError, StdioServerParameters, types
+from mcp import Client, ClientSession, StdioServerParameters, types
+from pydantic_core import to_jsonable_python
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from agentfsm import NotApplied, StepError, current_step
 from agentfsm.integrations.core import Policy, as_text
+from agentfsm.integrations.core.content import as_content, shown
 from agentfsm.integrations.core.policy import Annotations, Reads, Writes
 
 __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 
 IDEMPOTENCY_KEY = "agentfsm/idempotency-key"
 """Where a server finds a write's key in the request's `_meta`."""
+
+_Answer = TypeVar("_Answer")
+
+_SESSION_LOST: Any = getattr(mcp, "SessionNotFoundError", ())
+"""Before version 2.4, the client reports an expired session like any other error."""
 
 _REQUEST: ContextVar[Callable[[], Awaitable[Any]]] = ContextVar("agentfsm.mcp_call")
 """Reaches the step through its context, so that it is no part of what tells one call from another."""
@@ -34,7 +42,7 @@ class ToolFailed(StepError):
         self.result = result
 
     def __str__(self) -> str:
-        return _text(self.result)
+        return str(shown(_content(self.result)))
 
 
 def guard(
@@ -65,29 +73,28 @@ class GuardedClient:
     async def __aexit__(self, *error: Any) -> bool | None:
         return await self._client.__aexit__(*error)
 
-    async def call_tool(
-        self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any
-    ) -> types.CallToolResult:
+    async def call_tool(self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any) -> Any:
+        """Returns a `CallToolResult`, or another result if the options allow one, as `allow_input_required` does."""
         self._policy.run()
         # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
         if (tool := (await self._tools()).get(name)) is None:
             return _error(f"There is no tool called {name}.")
 
-        async def call(**arguments: Any) -> types.CallToolResult:
+        async def call(**arguments: Any) -> Any:
             return await self._send(tool, arguments, *args, **options)
 
         try:
             return _as_result(await self._step(tool, call)(**arguments or {}))
-        except ToolFailed as failure:
-            return failure.result
+        except (ToolFailed, _InputRequired) as error:
+            return error.result
         except Misfit as misfit:
             return _error(str(misfit))
 
-    async def functions(self) -> dict[str, Callable[..., Awaitable[str]]]:
-        """Each tool as a step that takes keywords and returns text, for `openai.Tools` and `anthropic.Tools`."""
+    async def functions(self) -> dict[str, Callable[..., Awaitable[Any]]]:
+        """Each tool as a step for `openai.Tools` and `anthropic.Tools`. It returns text, or blocks if any is binary."""
 
-        async def call(tool: types.Tool, /, **arguments: Any) -> str:
-            return _text(await self._send(tool, arguments))
+        async def call(tool: types.Tool, /, **arguments: Any) -> Any:
+            return _content(await self._send(tool, arguments))
 
         return {name: self._step(tool, partial(call, tool)) for name, tool in (await self._tools()).items()}
 
@@ -123,13 +130,15 @@ class GuardedClient:
     def _annotations(self, tool: types.Tool) -> Annotations:
         return declared_by(tool.annotations if self._trusted else None)
 
-    async def _send(
-        self, tool: types.Tool, arguments: dict[str, Any], /, *args: Any, **options: Any
-    ) -> types.CallToolResult:
-        if self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"]):
+    async def _send(self, tool: types.Tool, arguments: dict[str, Any], /, *args: Any, **options: Any) -> Any:
+        is_write = self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"])
+        if is_write:
             check_arguments(tool.name, tool.input_schema, arguments)
             options = with_key(options)
-        return await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
+        result: Any = await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
+        if is_write and isinstance(result, types.InputRequiredResult):
+            raise _InputRequired(result)
+        return result
 
 
 def _address(client: Client | ClientSession) -> str:
@@ -154,11 +163,20 @@ class Misfit(NotApplied):
     """The call was turned down before its tool ran."""
 
 
+class _InputRequired(NotApplied):
+    """The server has asked a question in place of acting. The caller sends the write again, with the answer."""
+
+    def __init__(self, result: types.InputRequiredResult) -> None:
+        super().__init__("The server needs more input.")
+        self.result = result
+
+
 def check_arguments(name: str, schema: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
     """A server reports bad arguments just as it does a failure halfway, which would leave a write uncertain."""
     try:
         with suppress(SchemaError, Unresolvable):
-            validate(arguments, schema, registry=Registry())  # An empty registry fetches no `$ref`.
+            # As they will be sent, with a list for a tuple. An empty registry fetches no `$ref`.
+            validate(to_jsonable_python(arguments, serialize_unknown=True), schema, registry=Registry())
     except ValidationError as error:
         raise Misfit(f"{name} was not called, as its arguments don't fit: {error.json_path}: {error.message}") from None
 
@@ -167,25 +185,25 @@ def with_key(options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "meta": {**(options.get("meta") or {}), IDEMPOTENCY_KEY: current_step().idempotency_key}}
 
 
-async def answer_of(request: Awaitable[types.CallToolResult]) -> types.CallToolResult:
+async def answer_of(request: Awaitable[_Answer]) -> _Answer:
     try:
         result = await request
-    except SessionNotFoundError as error:
+    except _SESSION_LOST as error:
         # No error code proves as much: a tool may raise any of them halfway, and the client makes some up.
         raise Misfit(f"The server rejected the call: {error.message}") from error
-    if result.is_error:
+    if isinstance(result, types.CallToolResult) and result.is_error:
         raise ToolFailed(result)
     return result
 
 
 def declared_by(annotations: types.ToolAnnotations | None) -> Annotations:
-    annotations = annotations or types.ToolAnnotations()
-    return {"read_only": bool(annotations.read_only_hint), "idempotent": bool(annotations.idempotent_hint)}
+    """`idempotentHint` is no key: a call that we have given up on could still land after a later one."""
+    return {"read_only": bool(annotations and annotations.read_only_hint)}
 
 
-def _as_result(value: Any) -> types.CallToolResult:
+def _as_result(value: Any) -> types.Result:
     """A lookup or a reviewer may give any value for a write's result."""
-    if isinstance(value, types.CallToolResult):
+    if isinstance(value, types.Result):
         return value
     with suppress(ValueError):  # The ledger's copy of a whole result.
         return types.CallToolResult.model_validate(value)
@@ -196,7 +214,6 @@ def _error(text: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
 
-def _text(result: types.CallToolResult) -> str:
-    if not result.content:
-        return as_text(result.structured_content)
-    return "\n".join(part.text if part.type == "text" else part.model_dump_json() for part in result.content)
+def _content(result: types.CallToolResult) -> Any:
+    blocks = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
+    return as_content(blocks) if blocks else as_text(result.structured_content)

@@ -6,7 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentfsm.integrations.core import Result
+from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.loop import Loop, Request, part
+from agentfsm.machine.codec import is_pydantic
+
+_CALLS = ("function_call", "custom_tool_call")
 
 
 class _Item(Request):
@@ -16,20 +20,24 @@ class _Item(Request):
 class Tools(Loop):
     """The functions that the model may call. `run` takes a completion, its message, or a response."""
 
-    def _requests(self, reply: Any) -> list[Request]:
+    def _requests(self, reply: Any, messages: list[Any]) -> list[Request]:
         if (items := part(reply, "output")) is not None:
-            return [_item(item) for item in items if part(item, "type") in ("function_call", "custom_tool_call")]
+            _check_answered(items, messages)
+            # Without `object`, it is the user's own copy, which need not keep the status.
+            status = part(reply, "status") or (part(reply, "object") is None and "completed")
+            return [_item(item, status != "completed") for item in items if part(item, "type") in _CALLS]
         cut_off = False
         if choices := part(reply, "choices"):
             reply = part(choices[0], "message")
-            cut_off = part(choices[0], "finish_reason") in (None, "length", "content_filter")
+            cut_off = part(choices[0], "finish_reason") not in ("tool_calls", "stop")
         if part(reply, "role") != "assistant":
             raise TypeError(f"Give run a whole completion, its message, or a response, not {type(reply).__name__}.")
-        calls = list(part(reply, "tool_calls") or ())
-        return [_chat_call(call, cut_off and call is calls[-1]) for call in calls]
+        if part(reply, "function_call") and not part(reply, "tool_calls"):
+            raise ValueError("Tools can't run a function_call. Ask the model with tools=, not functions=.")
+        return [_chat_call(call, cut_off) for call in part(reply, "tool_calls") or ()]
 
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
-        return [_message(request, result.text) for request, result in results]
+        return [_message(request, result.value) for request, result in results]
 
     def _history(self, messages: list[Any]) -> Iterable[tuple[str, Any]]:
         for message in messages:
@@ -40,21 +48,62 @@ class Tools(Loop):
 
 
 def _chat_call(call: Any, cut_off: bool) -> Request:
-    freeform = part(call, "type") == "custom"
-    tool = part(call, "custom" if freeform else "function")
+    kind = part(call, "type") or "function"
+    if kind not in ("function", "custom"):
+        raise ValueError(
+            f"Tools can't run a call of the type {kind!r}. Offer the model only function and custom tools."
+        )
+    tool, freeform = part(call, kind), kind == "custom"
     arguments = part(tool, "input" if freeform else "arguments")
     return Request(part(call, "id"), part(tool, "name"), arguments, freeform, cut_off)
 
 
-def _item(item: Any) -> Request:
+def _item(item: Any, cut_off: bool) -> Request:
     freeform = part(item, "type") == "custom_tool_call"
-    arguments = part(item, "input" if freeform else "arguments")
-    cut_off = part(item, "status") in ("in_progress", "incomplete")
-    return _Item(part(item, "call_id"), part(item, "name"), arguments, freeform, cut_off)
+    name, namespace, caller = part(item, "name"), part(item, "namespace"), part(item, "caller")
+    if caller is not None and is_pydantic(type(caller)):
+        caller = caller.model_dump(mode="json", exclude_none=True)
+    return _Item(
+        part(item, "call_id"),
+        name if namespace in (None, "", name) else f"{namespace}.{name}",  # A deferred tool is its own namespace.
+        part(item, "input" if freeform else "arguments"),
+        freeform,
+        cut_off or part(item, "status") not in (None, "completed"),
+        copied={"caller": caller} if caller else {},
+    )
 
 
-def _message(request: Request, text: str) -> dict[str, Any]:
+def _check_answered(items: list[Any], messages: list[Any]) -> None:
+    """A call that we can't run would otherwise end the loop, as if it were the model's answer."""
+    for item in items:
+        if (awaited := _awaits(item)) and awaited not in map(_answers, [*items, *messages]):
+            raise ValueError(
+                f"Tools can't answer a {part(item, 'type')}. Append its output to messages yourself, and then call run."
+            )
+
+
+def _awaits(item: Any) -> str | None:
+    """The id under which the client must answer an item that is no call of a function."""
+    kind = str(part(item, "type"))
+    if kind in _CALLS or part(item, "execution") == "server":
+        return None
+    awaited: str | None = part(item, "id" if kind == "mcp_approval_request" else "call_id")
+    return awaited if kind.endswith(("_call", "_request")) else None
+
+
+def _answers(item: Any) -> Any:
+    if str(part(item, "type")).endswith("_output"):
+        return part(item, "call_id") or part(item, "id")
+    return part(item, "approval_request_id")
+
+
+def _message(request: Request, value: Any) -> dict[str, Any]:
     if not isinstance(request, _Item):
-        return {"role": "tool", "tool_call_id": request.id, "content": text}
+        return {"role": "tool", "tool_call_id": request.id, "content": shown(value)}
+    output = shown(
+        value,
+        lambda text: {"type": "input_text", "text": text},
+        lambda kind, data: {"type": "input_image", "image_url": f"data:{kind};base64,{data}"},
+    )
     kind = "custom_tool_call_output" if request.freeform else "function_call_output"
-    return {"type": kind, "call_id": request.id, "output": text}
+    return {"type": kind, "call_id": request.id, "output": output, **request.copied}

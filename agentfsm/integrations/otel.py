@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from opentelemetry import context, metrics, trace
@@ -17,6 +19,9 @@ __all__ = ["Telemetry"]
 
 _ERRORS = ("failed", "timed_out", "effect_uncertain")
 """A cancel, or a limit on turns or spending, is the caller's own doing."""
+
+_PROVIDERS = {"openai.": "openai", "anthropic.": "anthropic", "google.genai.": "gcp.gen_ai"}
+"""The conventions' name for each SDK. It names the API that is spoken, whoever serves it."""
 
 
 class Telemetry(Observer):
@@ -62,6 +67,7 @@ class _Trace(Observer):
         self._tracer = tracer
         self._run = run
         self._spans: dict[StepView, Span] = {}
+        self._providers: dict[StepView, str] = {}
         self._closing: dict[StepView, int] = {}
         """When each took its last row. A step closes, and counts its usage, only after that."""
         name = _agent_name(run)
@@ -97,13 +103,21 @@ class _Trace(Observer):
             return nullcontext()
         return _Current(span)
 
+    def wrap(self, step: StepView, function: Callable[..., Any]) -> Callable[..., Any]:
+        if step.kind is StepKind.MODEL and step.run is self._run and (provider := _provider(function)):
+            self._providers[step] = provider
+        return function
+
     def _start_step(self, step: StepView, parent: context.Context | None) -> Span:
         attributes: dict[str, Any] = {"agentfsm.step_id": step.id, "agentfsm.kind": str(step.kind)}
         if step.kind is StepKind.MODEL:
-            model = step.named_arguments.get("model")
-            model = model if isinstance(model, str) else None
-            name, kind = f"chat {model or step.name}", SpanKind.CLIENT
-            attributes |= {"gen_ai.operation.name": "chat", "gen_ai.request.model": model}
+            texts = {name: value for name, value in step.named_arguments.items() if isinstance(value, str)}
+            name, kind = f"chat {texts.get('model') or step.name}", SpanKind.CLIENT
+            attributes |= {
+                "gen_ai.operation.name": "chat",
+                "gen_ai.provider.name": texts.get("provider"),
+                "gen_ai.request.model": texts.get("model"),
+            }
         else:
             name, kind = f"execute_tool {step.name}", SpanKind.INTERNAL
             attributes |= {
@@ -119,7 +133,8 @@ class _Trace(Observer):
             record, last_row_at = step.record(), self._closing.pop(step, None)
             # An uncertain write stays open after its last row, for as long as it is looked up.
             ended_at = None if record.status == "effect_uncertain" else last_row_at
-            _end(self._spans.pop(step), record.status, record.error, _results(record), ended_at)
+            facts = {"gen_ai.provider.name": self._providers.pop(step, None), **_results(record)}
+            _end(self._spans.pop(step), record.status, record.error, facts, ended_at)
 
     def run_ended(self, run: Run) -> None:
         if run is self._run and (outcome := run.outcome) is not None:
@@ -147,6 +162,11 @@ def _end(span: Span, state: str, error: BaseException | None, facts: dict[str, A
         span.set_status(StatusCode.ERROR)
         span.set_attribute("error.type", type(error).__qualname__ if error and state == "failed" else str(state))
     span.end(at)
+
+
+def _provider(function: Callable[..., Any]) -> str | None:
+    module = (function.func if isinstance(function, partial) else function).__module__ or ""
+    return next((name for package, name in _PROVIDERS.items() if module.startswith(package)), None)
 
 
 def _results(step: StepRecord) -> dict[str, Any]:

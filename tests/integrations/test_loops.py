@@ -1,9 +1,13 @@
 """What is particular to hand-written loops. The contract itself is in test_conformance.py."""
 
 import json
+from datetime import date
+from typing import Annotated, Literal
 
 import anyio
+import pydantic
 import pytest
+from openai.types.responses import ResponseFunctionToolCall
 
 import agentfsm as fsm
 from agentfsm.integrations import anthropic, openai
@@ -69,6 +73,8 @@ async def test_a_stop_appends_the_results():
         ("pay", '{"cents": ', "not a JSON object"),
         ("pay", "[5]", "not a JSON object"),
         ("pay", '{"dollars": 5}', "was not called"),
+        ("pay", '{"cents": 19.5}', "cents: Input should be a valid integer"),
+        ("pay", '{"cents": null}', "cents: Input should be a valid integer"),
     ],
 )
 async def test_a_call_that_does_not_fit_is_told_to_the_model(name, arguments, told):
@@ -77,41 +83,137 @@ async def test_a_call_that_does_not_fit_is_told_to_the_model(name, arguments, to
     assert told in bad["content"] and paid == [7]
 
 
-CUT_OFF = {
-    "chat": (
-        openai,
-        {
-            "choices": [
-                {"finish_reason": "length", "message": message(("pay", '{"cents": 7}'), ("pay", '{"cents": 1}'))}
-            ]
-        },
-    ),
-    "responses": (
-        openai,
-        {
-            "output": [
-                {"type": "function_call", "call_id": "a", "name": "pay", "arguments": '{"cents": 7}'},
-                {"type": "function_call", "call_id": "b", "name": "pay", "arguments": "{}", "status": "incomplete"},
-            ]
-        },
-    ),
-    "anthropic": (
-        anthropic,
-        {
-            "type": "message",
-            "role": "assistant",
-            "stop_reason": "max_tokens",
-            "content": [{"type": "tool_use", "id": str(n), "name": "pay", "input": {"cents": n}} for n in (7, 1)],
-        },
-    ),
-}
+class Line(pydantic.BaseModel, strict=True):
+    due: date
+    cents: Annotated[int, pydantic.Field(gt=0)]
 
 
-@pytest.mark.parametrize("api", CUT_OFF)
-async def test_the_call_in_which_a_reply_was_cut_off_never_runs(api):
-    (module, reply), paid = CUT_OFF[api], []
+async def test_arguments_are_converted_and_checked_by_their_annotations():
+    got = []
+
+    def bill(lines: "list[Line]", pair: tuple[int, int], mode: Literal["a"] = None, who: "Absent" = 0, **rest: date):  # noqa: F821, RUF013
+        got.append((lines, pair, mode, who, rest))
+
+    good = {
+        "lines": [{"due": "2027-01-31", "cents": 5}],
+        "pair": [1, "2"],
+        "mode": None,
+        "who": "x",
+        "on": "2027-02-01",
+    }
+    bad = {**good, "lines": [{"due": "2027-01-31", "cents": -5}]}
+    _, told = await results(openai.Tools([bill]), message(("bill", json.dumps(good)), ("bill", json.dumps(bad))))
+    assert got == [([Line(due=date(2027, 1, 31), cents=5)], (1, 2), None, "x", {"on": date(2027, 2, 1)})]
+    assert "lines.0.cents: Input should be greater than 0" in told["content"]
+
+
+async def test_without_parallel_each_call_waits_for_the_one_before():
+    log = []
+
+    async def step(number: int):
+        log.append(number)
+        await anyio.lowlevel.checkpoint()
+        log.append(number)
+
+    await results(openai.Tools([step], parallel=False), message(*(("step", f'{{"number": {n}}}') for n in (1, 2, 3))))
+    assert log == [1, 1, 2, 2, 3, 3]
+
+
+def completion(finish):
+    return {
+        "choices": [{"finish_reason": finish, "message": message(("pay", '{"cents": 7}'), ("pay", '{"cents": 1}'))}]
+    }
+
+
+def item(**fields):
+    return {"type": "function_call", "call_id": "a", "name": "pay", "arguments": '{"cents": 7}', **fields}
+
+
+def response(*items, status="completed"):
+    return {"object": "response", "status": status, "output": list(items)}
+
+
+def use(cents, **fields):
+    return {"type": "tool_use", "id": f"use {cents}", "name": "pay", "input": {"cents": cents}, **fields}
+
+
+def turn(stop_reason, *blocks, **fields):
+    return {"type": "message", "role": "assistant", "stop_reason": stop_reason, "content": list(blocks), **fields}
+
+
+@pytest.mark.parametrize(
+    ("module", "reply"),
+    [
+        *((openai, completion(finish)) for finish in ("length", "content_filter", None, "new")),
+        *((openai, response(item(), status=status)) for status in ("incomplete", "failed", "cancelled", None)),
+        (openai, response(item(status="incomplete"))),
+        *(
+            (anthropic, turn(reason, use(7), use(1), {"type": "text", "text": "Next"}))
+            for reason in ("max_tokens", "refusal", "model_context_window_exceeded", None, "new")
+        ),
+        (anthropic, turn("end_turn", use(1), {"type": "fallback"})),
+    ],
+)
+async def test_no_call_runs_unless_its_reply_is_known_to_have_ended_well(module, reply):
+    paid = []
     assert "cut off" in json.dumps(await results(module.Tools([paying(paid)]), reply))
+    assert paid == []
+
+
+@pytest.mark.parametrize(("fields", "answered"), [({}, ["use 1", "use 7"]), ({"incomplete_content": []}, ["use 7"])])
+async def test_only_the_fallback_models_calls_run(fields, answered):
+    paid, reply = [], turn("tool_use", use(1), {"type": "fallback"}, use(7), **fields)
+    (appended,) = await results(anthropic.Tools([paying(paid)]), reply)
+    assert paid == [7] and [block["tool_use_id"] for block in appended["content"]] == answered
+
+
+@pytest.mark.parametrize(("reason", "goes_on"), [("pause_turn", True), ("compaction", True), ("end_turn", False)])
+async def test_a_paused_turn_keeps_the_loop_going(reason, goes_on):
+    messages = []
+    assert bool(await fsm.Run().execute(anthropic.Tools([]).run, turn(reason), messages)) is goes_on
+    assert messages == []
+
+
+@pytest.mark.parametrize(
+    ("module", "reply"),
+    [
+        (openai, response(item(), {"type": "computer_call", "call_id": "b"})),
+        (openai, response({"type": "mcp_approval_request", "id": "b"})),
+        (openai, {"role": "assistant", "tool_calls": [{"id": "b", "type": "new"}]}),
+        (openai, {"role": "assistant", "function_call": {"name": "pay"}}),
+        (anthropic, turn("tool_use", {"type": "new_tool_use"})),
+    ],
+)
+async def test_a_call_of_an_unknown_kind_is_not_taken_for_an_answer(module, reply):
+    paid = []
+    with pytest.raises(ValueError, match="Tools c"):
+        await results(module.Tools([paying(paid)]), reply)
+    assert paid == []
+
+
+async def test_a_call_that_the_provider_or_the_loop_has_answered_is_passed_over():
+    hosted = [{"type": "shell_call", "call_id": "b"}, {"type": "shell_call_output", "call_id": "b"}]
+    reply = response(item(), {"type": "web_search_call", "id": "w"}, {"type": "computer_call", "call_id": "c"}, *hosted)
+    paid = []
+    await fsm.Run().execute(openai.Tools([paying(paid)]).run, reply, [{"type": "computer_call_output", "call_id": "c"}])
     assert paid == [7]
+
+
+async def test_a_namespace_is_part_of_the_name_and_the_caller_is_copied():
+    plain, crm, caller = [], [], {"type": "program", "caller_id": "p"}
+    calls = [item(namespace="crm", caller=caller), item(namespace="other", call_id="b")]
+    tools = openai.Tools({"pay": paying(plain), "crm.pay": paying(crm)})
+    first, second = await results(tools, response(*map(ResponseFunctionToolCall.model_validate, calls)))
+    assert (plain, crm, first["caller"]) == ([], [7], caller)
+    assert second == {"type": "function_call_output", "call_id": "b", "output": "There is no tool called other.pay."}
+
+
+async def test_a_toolsets_calls_carry_its_name_and_end_at_the_first_that_fails():
+    plain, till = [], []
+    reply = turn("tool_use", *(use(cents, toolset_name="till") for cents in (1, "many", 3)), use(4))
+    (appended,) = await results(anthropic.Tools({"pay": paying(plain), "till.pay": paying(till)}), reply)
+    assert (plain, till) == ([4], [1])
+    assert [block.get("toolset_name") for block in appended["content"]] == ["till", "till", "till", None]
 
 
 async def test_two_functions_under_one_name_do_not_share_a_result():
@@ -158,6 +260,7 @@ async def test_anthropic_gets_one_message_that_marks_the_errors():
         (lambda: openai.Tools({"pay": lambda: (yield)}), "pay is a generator"),
         (lambda: openai.Tools({"pay": fsm.write(lambda: (yield))}), "pay is a generator"),
         (lambda: openai.Tools([{"type": "function"}]), "functions themselves"),
+        (lambda: openai.Tools([], parallel="no"), "True or False"),
         (lambda: openai.Tools([paying([]), paying([])]), "Two tools are called pay"),
         (lambda: openai.Tools([paying([])], reads={"pya"}), "the tools are: pay"),
         (lambda: openai.Tools([paying([])], reads={"pay"}, writes={"pay"}), "in both"),

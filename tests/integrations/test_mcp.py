@@ -12,10 +12,10 @@ import agents
 import pytest
 from agents.mcp import MCPServerStreamableHttp
 from mcp import Client, MCPError, StdioServerParameters, types
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 
 import agentfsm as fsm
-from agentfsm.integrations import mcp
+from agentfsm.integrations import anthropic, mcp, openai
 from agentfsm.integrations.openai_agents import guard as guard_agent
 from examples.loopback import Call, Payments
 from tests.integrations.adapters import openai_agents, openai_chat
@@ -114,15 +114,15 @@ async def test_a_servers_word_counts_only_if_it_is_trusted(client, payments):
     assert kinds(run) == ["write"]
 
 
-async def test_only_a_trusted_servers_idempotent_tool_is_sent_again(client, payments):
+async def test_an_idempotent_hint_is_no_key(client, payments):
     payments.honour_keys, once = True, Call("refund_once", REFUND.arguments)
     payments.fail_next("lose_reply")
-    assert not (await call(mcp.guard(client, trusted=True), once)).is_error
-    assert len(payments.refunds) == 1 and payments.keys[0] == payments.keys[1]
-    payments.fail_next("lose_reply")
     with pytest.raises(fsm.EffectUncertain):
-        await call(mcp.guard(client), once)
-    assert len(payments.keys) == 3
+        await call(mcp.guard(client, trusted=True, writes={"refund_once"}), once)
+    assert len(payments.keys) == 1
+    payments.fail_next("lose_reply")
+    assert not (await call(mcp.guard(client, writes={"refund_once": {"idempotent": True}}), once)).is_error
+    assert len(payments.refunds) == 2 and payments.keys[1] == payments.keys[2]
 
 
 async def test_a_cancel_proves_nothing_about_a_write(client, payments):
@@ -229,6 +229,56 @@ async def test_a_rule_gets_the_default_of_an_argument_that_was_left_out():
         guarded = mcp.guard(client, writes={"post": {"subject": lambda channel: asked.append(channel)}})
         await call(guarded, Call("post", {"text": "hi"}))
     assert (posted, asked) == (["hi"], ["general"])
+
+
+async def test_a_tuple_fits_an_array():
+    server = MCPServer("sums", log_level="CRITICAL")
+
+    @server.tool()
+    def add(numbers: list[int]) -> int:
+        return sum(numbers)
+
+    async with Client(server) as client:
+        assert (await call(mcp.guard(client), Call("add", {"numbers": (1, 2)}))).content[0].text == "3"
+
+
+async def test_a_write_that_asks_for_input_is_sent_again_with_it():
+    server, posted = MCPServer("board", log_level="CRITICAL"), []
+
+    @server.tool()
+    async def post(context: Context) -> str | types.InputRequiredResult:
+        if context.request_state is None:
+            return types.InputRequiredResult(request_state="asked")
+        posted.append(context.request_state)
+        return "posted"
+
+    async def agent(session):
+        question = await session.call_tool("post", allow_input_required=True)
+        return await session.call_tool("post", request_state=question.request_state, allow_input_required=True)
+
+    async with Client(server) as client:
+        run = fsm.Run()
+        assert (await run.execute(agent, mcp.guard(client.session))).content[0].text == "posted"
+    assert posted == ["asked"] and [step.effect_status for step in run.outcome.steps] == ["not_applied", "confirmed"]
+
+
+async def test_an_image_reaches_the_model_as_an_image_or_is_only_named():
+    server = MCPServer("camera", log_level="CRITICAL")
+    server.add_tool(lambda: ["A cat:", Image(data=b"cat", format="png")], name="look")
+    async with Client(server) as client:
+        functions = await mcp.guard(client).functions()
+
+        async def shown(module, reply):
+            (message,) = await fsm.Run().execute(module.Tools(functions).run, {"role": "assistant", **reply}, [])
+            return message
+
+        block = await shown(anthropic, {"content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]})
+        item = await shown(openai, {"output": [{"type": "function_call", "name": "look", "arguments": ""}]})
+        chat = await shown(openai, {"tool_calls": [{"function": {"name": "look", "arguments": ""}}]})
+    source = {"type": "base64", "media_type": "image/png", "data": "Y2F0"}
+    assert block["content"][0]["content"] == [{"type": "text", "text": "A cat:"}, {"type": "image", "source": source}]
+    assert item["output"][1] == {"type": "input_image", "image_url": "data:image/png;base64,Y2F0"}
+    assert chat["content"] == "A cat:\n[The tool returned image/png data, which can't be shown here.]"
 
 
 def test_a_bad_line_says_how_to_mend_it(url):

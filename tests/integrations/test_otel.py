@@ -106,6 +106,7 @@ def test_a_run_and_its_steps_follow_the_genai_conventions(otel):
     assert otel["chat scripted"].kind is SpanKind.CLIENT
     assert otel["chat scripted"].attributes == {
         "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",
         "gen_ai.request.model": "scripted",
         "agentfsm.step_id": "job:1",
         "agentfsm.kind": "model",

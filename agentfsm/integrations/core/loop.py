@@ -1,4 +1,4 @@
-"""For a hand-written loop: runs a reply's tool calls in parallel, and appends their results however that ends."""
+"""For a hand-written loop: runs a reply's tool calls, and appends their results however that ends."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from agentfsm import StepError
@@ -22,6 +24,7 @@ from agentfsm.extension import (
     sync_backend,
     yields,
 )
+from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.policy import Policy, Reads, Writes
 from agentfsm.integrations.core.results import Result
@@ -38,16 +41,39 @@ class Request(NamedTuple):
     """A dict or its JSON text. For a `freeform` tool, the one argument."""
     freeform: bool = False
     cut_off: bool = False
+    """Its reply has not ended in a way that shows the call to be whole and meant."""
+    copied: Mapping[str, Any] = MappingProxyType({})
+    """The fields that its result must repeat."""
+    series: str | None = None
+    """The calls of one series, such as a browser's, run in order, and none runs after one has failed."""
+
+
+class _Paused(list[Any]):
+    """Nothing was appended, and yet the loop must go on."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Loop(ABC):
     def __init__(
-        self, functions: Iterable[Function] | Mapping[str, Function], /, *, reads: Reads = (), writes: Writes = ()
+        self,
+        functions: Iterable[Function] | Mapping[str, Function],
+        /,
+        *,
+        reads: Reads = (),
+        writes: Writes = (),
+        parallel: bool = True,
     ) -> None:
+        if not isinstance(parallel, bool):
+            raise TypeError(f"parallel must be True or False, not {parallel!r}.")
+        self._parallel = parallel
         self._policy = Policy(
             "Tools(functions, {})", "await fsm.Run().execute(your_loop, ...)", reads=reads, writes=writes
         )
-        self._steps = {name: self._policy.tool(name, function) for name, function in _by_name(functions).items()}
+        functions = _by_name(functions)
+        self._steps = {name: self._policy.tool(name, function) for name, function in functions.items()}
+        self._parameters = {name: Parameters(function) for name, function in functions.items()}
         for name, step in self._steps.items():
             if yields(step):
                 raise TypeError(f"{name} is a generator, so a call would not run it. Have it return its result.")
@@ -57,7 +83,7 @@ class Loop(ABC):
     async def run(self, reply: Any, messages: list[Any]) -> list[Any]:
         """Runs the reply's tool calls, and appends a result for each to `messages`, even if the run stops meanwhile.
 
-        Returns what it has appended, which is nothing if the reply calls no tool.
+        Returns what it has appended. That is false only if the model has finished its turn.
         """
         return await self._run(reply, messages, async_backend())
 
@@ -65,9 +91,11 @@ class Loop(ABC):
         return drive(self._run(reply, messages, sync_backend()))
 
     async def _run(self, reply: Any, messages: list[Any], host: Backend) -> list[Any]:
-        control, requests = RunControl(self._policy.run()), self._requests(reply)
+        control = RunControl(self._policy.run())
         if not isinstance(messages, list):
             raise TypeError(f"The results are appended to messages, so that must be a list, not {type(messages)}.")
+        if not (requests := self._requests(reply, messages)):
+            return _Paused() if self._is_paused(reply) else []
 
         def history() -> Iterable[tuple[str, Any]]:
             return self._history(messages.copy())
@@ -75,20 +103,54 @@ class Loop(ABC):
         loop = partial(control.loop_for, host)
         jobs = [_Job(Call(self._policy, request.name, request.id, history), request, loop) for request in requests]
         try:
-            for job in jobs:
-                job.start(self._steps.get(job.request.name))
-            for job in jobs:
-                await host.wait(job.done)
+            if self._parallel and len(jobs) > 1 and not any(request.series for request in requests):
+                await self._together(jobs, host)
+            else:
+                await self._in_turn(jobs, host)
         finally:
-            results = self._messages([(job.request, job.finish()) for job in jobs]) if jobs else []
+            results = self._messages([(job.request, job.finish()) for job in jobs])
             messages.extend(results)
-        for job in jobs:
-            if job.stop is not None:
-                raise job.stop
         return results
 
+    async def _together(self, jobs: list[_Job], host: Backend) -> None:
+        for job in jobs:
+            job.start(self._bound(job.request))
+        for job in jobs:
+            await host.wait(job.done)
+        for job in jobs:
+            job.raise_stop()
+
+    async def _in_turn(self, jobs: list[_Job], host: Backend) -> None:
+        failed_series: set[str] = set()
+        for job in jobs:
+            series = job.request.series
+            skipped = _refusal(f"{job.request.name} was not called, because an earlier call of {series} has failed.")
+            job.start(skipped if series in failed_series else self._bound(job.request), here=not host.is_loop)
+            await host.wait(job.done)
+            job.raise_stop()
+            if series is not None and job.finish().is_error:
+                failed_series.add(series)
+
+    def _bound(self, request: Request) -> partial[Any]:
+        """The step with its arguments, or else a call that tells the model what is wrong."""
+        name = request.name
+        if request.cut_off:
+            return _refusal(f"{name} was not called, because the reply was cut off or withdrawn.")
+        if name not in self._steps:
+            return _refusal(f"There is no tool called {name}.")
+        if request.freeform:
+            return partial(self._steps[name], request.arguments)
+        try:
+            return partial(self._steps[name], **self._parameters[name].converted(_object(request.arguments)))
+        except TypeError as error:
+            return _refusal(f"{name} was not called, as its arguments don't fit: {error}")
+
+    def _is_paused(self, reply: Any) -> bool:
+        """Whether the model must be asked again, though it calls no tool."""
+        return False
+
     @abstractmethod
-    def _requests(self, reply: Any) -> list[Request]: ...
+    def _requests(self, reply: Any, messages: list[Any]) -> list[Request]: ...
 
     @abstractmethod
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]: ...
@@ -100,7 +162,7 @@ class Loop(ABC):
 class _Job:
     """One call, in a task or thread of its own, so that nothing that a sibling does can cancel it."""
 
-    stop: BaseException | None = None
+    _stop: BaseException | None = None
     _result: Result | None = None
     _task: Any = None
 
@@ -111,16 +173,21 @@ class _Job:
         self.request = request
         self.done = Signal()
 
-    def start(self, step: Function | None) -> None:
-        host = self._loop() if step is not None and is_async(inspect.unwrap(step)) else self._threads
-        self._spawn(partial(_invoke, step, self.request), host)
+    def start(self, invoke: partial[Any], *, here: bool = False) -> None:
+        """With `here`, a sync function runs on this thread, where it finds the caller's transaction and connections."""
+        if is_async(inspect.unwrap(invoke.func)):
+            self._spawn(invoke, self._loop())
+        elif here:
+            drive(self._body(invoke))
+        else:
+            self._spawn(invoke, self._threads)
 
     def _spawn(self, invoke: Callable[[], Any], host: Backend) -> None:
         self._task, self._host = None, host
         host.spawn(partial(self._body, invoke))
 
     async def _body(self, invoke: Callable[[], Any]) -> None:
-        self._task = self._host.current_task()
+        self._task = self._host.current_task() if self._host.is_loop else None
         try:
             with self._call.serving():
                 value = invoke()
@@ -130,9 +197,13 @@ class _Job:
         except Exception as error:
             self._result = Result.of_error(error)
         except BaseException as error:
-            self.stop = error
+            self._stop = error
         self._task = None
         return self.done.set()
+
+    def raise_stop(self) -> None:
+        if self._stop is not None:
+            raise self._stop
 
     def finish(self) -> Result:
         result, task = self._result or self._call.result(), self._task
@@ -141,21 +212,19 @@ class _Job:
         return result
 
 
-def _invoke(step: Function | None, request: Request) -> Any:
-    name, arguments = request.name, request.arguments
-    if step is None:
-        raise StepError(f"There is no tool called {name}.")
-    if request.cut_off:
-        raise StepError(f"{name} was not called, because the reply was cut off before this call was complete.")
-    if request.freeform:
-        return step(arguments)
-    try:
+def _refusal(message: str) -> partial[Any]:
+    def refuse() -> None:
+        raise StepError(message)
+
+    return partial(refuse)
+
+
+def _object(arguments: Any) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
     if not isinstance(arguments, dict):
-        raise StepError(f"{name} was not called, because its arguments are not a JSON object.")
-    return step(**arguments)
+        raise TypeError("they are not a JSON object.")
+    return arguments
 
 
 def _by_name(functions: Iterable[Function] | Mapping[str, Function]) -> dict[str, Function]:
