@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from agentfsm.integrations.core import Result
+from agentfsm.integrations.core import Answered, Asked, Result
 from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.loop import Loop, Request, part
 
@@ -36,11 +36,14 @@ class Tools(Loop):
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
         return [{"role": "user", "content": [_result(request, result) for request, result in results]}]
 
-    def _history(self, messages: list[Any]) -> Iterable[tuple[str, Any]]:
+    def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]:
         for message in messages:
             for block in _blocks(message):
-                if part(block, "type") == "tool_result":
-                    yield part(block, "tool_use_id"), part(block, "content")
+                if part(block, "type") == "tool_use":
+                    request = _request(block, cut_off=False)
+                    yield Asked(request.id, request.name, request.arguments)
+                elif part(block, "type") == "tool_result":
+                    yield Answered(part(block, "tool_use_id"), part(block, "content"), bool(part(block, "is_error")))
 
 
 def _request(block: Any, *, cut_off: bool) -> Request:

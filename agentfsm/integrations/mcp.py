@@ -15,8 +15,8 @@ from pydantic_core import to_jsonable_python
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from agentfsm import NotApplied, StepError, current_step
-from agentfsm.integrations.core import Policy, as_text
+from agentfsm import NotApplied, current_step
+from agentfsm.integrations.core import ErrorResult, Policy, as_text
 from agentfsm.integrations.core.content import as_content, shown
 from agentfsm.integrations.core.policy import Annotations, Reads, Writes
 
@@ -34,7 +34,7 @@ _REQUEST: ContextVar[Callable[[], Awaitable[Any]]] = ContextVar("agentfsm.mcp_ca
 """Reaches the step through its context, so that it is no part of what tells one call from another."""
 
 
-class ToolFailed(StepError):
+class ToolFailed(ErrorResult):
     """The server answered with `isError`. That doesn't say how far a write got, unless it is in `not_applied=`."""
 
     def __init__(self, result: types.CallToolResult) -> None:

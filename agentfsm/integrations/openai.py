@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from agentfsm.integrations.core import Result
+from agentfsm.integrations.core import Answered, Asked, Result
 from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.loop import Loop, Request, part
 from agentfsm.machine.codec import is_pydantic
@@ -39,12 +39,16 @@ class Tools(Loop):
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
         return [_message(request, result.value) for request, result in results]
 
-    def _history(self, messages: list[Any]) -> Iterable[tuple[str, Any]]:
+    def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]:
         for message in messages:
+            calls = [_chat_call(call, False) for call in part(message, "tool_calls") or ()]
+            if part(message, "type") in ("function_call", "custom_tool_call"):
+                calls = [_item(message, False)]
+            yield from (Asked(call.id, call.name, call.arguments) for call in calls)
             if part(message, "role") == "tool":
-                yield part(message, "tool_call_id"), part(message, "content")
+                yield Answered(part(message, "tool_call_id"), part(message, "content"))
             elif part(message, "type") in ("function_call_output", "custom_tool_call_output"):
-                yield part(message, "call_id"), part(message, "output")
+                yield Answered(part(message, "call_id"), part(message, "output"))
 
 
 def _chat_call(call: Any, cut_off: bool) -> Request:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import dataclass, replace
@@ -24,31 +24,21 @@ from agentfsm.integrations.core import (
     MAY_HAVE_HAPPENED,
     NEVER_STARTED,
     ORDINARY_ERRORS,
+    Answered,
+    Asked,
     Call,
     Declarations,
+    ErrorResult,
     Policy,
     Result,
 )
-from agentfsm.integrations.core.causes import causes, leaves_doubt
 from agentfsm.integrations.core.framework import Calls, awaitable
 from agentfsm.machine.codec import json_converter, to_data
 
 _REFUSALS = (exceptions.ModelRetry, exceptions.ToolFailed)
-_FROM_A_SERVER = "A remote tool's error doesn't say how far a write got, unless it is in not_applied=."
 
 # The rest of a `ToolReturn` is not the result: the history doesn't show it, and the model must not see its metadata.
 json_converter().register_unstructure_hook(messages.ToolReturn, lambda result: to_data(result.return_value))
-
-
-class _RejectionType(type):
-    def __instancecheck__(cls, error: Any) -> bool:
-        if not isinstance(error, _REFUSALS) or _FROM_A_SERVER in getattr(error, "__notes__", ()):
-            return False
-        return not any(leaves_doubt(cause) for cause in causes(error) if not isinstance(cause, _REFUSALS))
-
-
-class _Rejection(Exception, metaclass=_RejectionType):
-    """Matches a function's word that it has turned a call down, unless it was raised over a request that failed."""
 
 
 class Guard(AbstractCapability[Any]):
@@ -61,7 +51,7 @@ class Guard(AbstractCapability[Any]):
 
     def __init__(self, **declarations: Unpack[Declarations]) -> None:
         super().__init__()
-        control_flow = (_Rejection, exceptions.ApprovalRequired, exceptions.CallDeferred)
+        control_flow = (*_REFUSALS, exceptions.ApprovalRequired, exceptions.CallDeferred)
         self._policy = Policy("Guard({})", "await fsm.Run().execute(agent.run, prompt)", control_flow, **declarations)
         self._request = self._policy.model(_request, usage=_usage)
 
@@ -103,7 +93,7 @@ class Guard(AbstractCapability[Any]):
             return await handler(output)
         if output_context.tool_call is not None and not ctx.partial_output:
             self._unfinished[output_context.tool_call.tool_call_id] = MAY_HAVE_HAPPENED
-        with Call(self._policy, "output").serving():
+        with Call(self._policy, Asked(None, "output", None)).serving():
             return await handler(output)
 
     def _next_reply(self) -> None:
@@ -163,10 +153,12 @@ class _Toolset(WrapperToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        def history() -> list[tuple[str, Any]]:
-            return [(part.tool_call_id, part.content) for part in _returns(ctx.messages.copy())]
-
-        call = self.guard._calls.begin(name, ctx.tool_call_id, history)
+        asked = next(
+            each
+            for each in [*_exchanges(ctx.messages)][::-1]
+            if isinstance(each, Asked) and each.id == ctx.tool_call_id
+        )
+        call = self.guard._calls.begin(asked._replace(name=name), lambda: _exchanges(ctx.messages.copy()))
         self.guard._unfinished.pop(call.id, None)
         invoke = partial(self.wrapped.call_tool, name, tool_args, ctx)
         try:
@@ -207,8 +199,7 @@ async def _remote(invoke: Callable[..., Any], tool: ToolsetTool[Any]) -> Any:
     try:
         return await invoke(tool)
     except _REFUSALS as error:
-        error.add_note(_FROM_A_SERVER)
-        raise
+        raise error from ErrorResult()
 
 
 async def _telling_errors(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -238,6 +229,14 @@ def _text(event: Any) -> str | None:
 
 def _returns(history: list[messages.ModelMessage]) -> list[messages.ToolReturnPart]:
     return [part for message in history for part in message.parts if isinstance(part, messages.ToolReturnPart)]
+
+
+def _exchanges(history: list[messages.ModelMessage]) -> Iterator[Asked | Answered]:
+    for part in (part for message in history for part in message.parts):
+        if isinstance(part, messages.ToolCallPart):
+            yield Asked(part.tool_call_id, part.tool_name, part.args)
+        elif isinstance(part, messages.ToolReturnPart):
+            yield Answered(part.tool_call_id, part.content, part.outcome != "success")
 
 
 def _fill(part: messages.ToolReturnPart, result: Result) -> None:

@@ -459,7 +459,8 @@ async def test_an_open_api_write_that_is_declined_was_not_applied(chat, payments
 async def test_an_mcp_write(chat, payments):
     server = [str(Path(__file__).with_name("mcp_server.py")), payments.url]
     params = StdioConnectionParams(server_params=StdioServerParameters(command=sys.executable, args=server), timeout=30)
-    chat.use(chat.new(tools=[McpToolset(connection_params=params)]), [FIND, Call("refund"), REFUND, REFUND, "Done."])
+    script = [FIND, Call("refund"), REFUND, REFUND, "Done."]
+    chat.use(chat.new(tools=[McpToolset(connection_params=params)]), script, writes={"refund"})
     payments.fail_next("error_before_landing", on="order")
     outcome = await chat.loses_one_refund("error_after_landing")
     assert [step.effect_status for step in steps(outcome, "refund")] == ["not_applied", "uncertain"]

@@ -108,7 +108,7 @@ async def test_a_stop_reaches_the_server(client, payments):
 async def test_a_servers_word_counts_only_if_it_is_trusted(client, payments):
     payments.fail_next("hang", on="order")
     outcome = await cancelled_in(mcp.guard(client), FIND, payments, fsm.EffectUncertain)
-    assert 'mcp.guard(client, reads={"find_order"})' in str(outcome)
+    assert 'mcp.guard(client, writes={"find_order": {...}})' in str(outcome)
     run = fsm.Run()
     await call(mcp.guard(client, trusted=True, writes={"find_order"}), FIND, run)
     assert kinds(run) == ["write"]

@@ -378,7 +378,7 @@ async def test_a_retry_is_believed_only_over_an_error_that_comes_of_checking_arg
     chat.use([REFUND, "Sorry."], [refund])
     run = chat.run()
     await asyncio.gather(chat.say(run), return_exceptions=True)
-    assert run.state == ("completed" if cause in (KeyError, ValueError) else "effect_uncertain")
+    assert run.state == ("completed" if cause is ValueError else "effect_uncertain")
 
 
 async def test_retries_that_run_out_fail_the_run_and_leave_a_valid_history(chat, payments):
@@ -587,7 +587,7 @@ async def test_a_remote_tools_error_proves_nothing_unless_it_is_declared_to(chat
     async def refund(**arguments):
         raise ModelRetry("The server has failed.")
 
-    chat.use([REFUND], (), toolsets=[Remote(refund)])
+    chat.use([REFUND], (), toolsets=[Remote(refund)], writes={"refund"})
     await chat.stopped(chat.run(), fsm.EffectUncertain)
     chat.use([REFUND, "Sorry."], (), toolsets=[Remote(refund)], writes={"refund": {"not_applied": (ModelRetry,)}})
     assert await chat.say(fsm.Run()) == "Sorry."

@@ -1,8 +1,9 @@
 """What every integration shares. Each of them only connects this to one framework's seam."""
 
 from agentfsm.integrations.core.calls import Call
-from agentfsm.integrations.core.history import History
+from agentfsm.integrations.core.history import Answered, Asked, History
 from agentfsm.integrations.core.policy import Declarations, Policy
+from agentfsm.integrations.core.refusals import ErrorResult
 from agentfsm.integrations.core.results import (
     MAY_HAVE_HAPPENED,
     NEVER_STARTED,
@@ -17,8 +18,11 @@ __all__ = [
     "NEVER_STARTED",
     "ORDINARY_ERRORS",
     "UNCHECKED",
+    "Answered",
+    "Asked",
     "Call",
     "Declarations",
+    "ErrorResult",
     "History",
     "Policy",
     "Result",

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
 from agentfsm import StepError
 from agentfsm.extension import RunControl, ToolCall
-from agentfsm.integrations.core.history import History, has_result
+from agentfsm.integrations.core.history import Asked, History, holds_result, mark_of
 from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
 
@@ -25,28 +26,42 @@ class Tool(Annotations, total=False):
     function: Callable[..., Any] | None
     """The user's own function, which may be decorated already."""
     origin: str
-    """What names its server, if it is remote."""
+    """What names its server, if it is remote. It must be the same in another process."""
 
 
 class Call:
-    def __init__(self, policy: Policy, name: str, id: str | None = None, history: History | None = None) -> None:
-        self.name, self.id = name, id
-        self._policy = policy
+    """One try at a call. `reply` is any object that the calls of one model reply share."""
+
+    def __init__(self, policy: Policy, asked: Asked, history: History = tuple, *, reply: object = None) -> None:
+        self.id, self.name, self.asked = asked.id, asked.name, asked
         self.control = RunControl(policy.run())
+        self._policy = policy
+        self._function: Callable[..., Any] | None = None
+        self._handling: BaseException | None = None
         self._tool_call = ToolCall(
-            id,
-            turned_down=lambda error: isinstance(error, policy.control_flow),
-            answered=None if history is None else partial(has_result, history),
+            asked.id,
+            reply=reply,
+            turned_down=lambda error: (
+                error is not None and policy.turns_down(self.name, self._function, error, self._handling)
+            ),
+            mark=partial(mark_of, asked, history),
+            answered=lambda effect: holds_result(history, _mark(effect, history)),
         )
 
-    def serving(self) -> AbstractContextManager[None]:
-        """The steps that are called in this block are this call's."""
-        return self._tool_call.serving()
+    @contextmanager
+    def serving(self, function: Callable[..., Any] | None = None) -> Iterator[None]:
+        """The steps that are called in this block are this call's. `function` is the tool as the user gave it."""
+        self._function, self._handling = function, sys.exception()
+        with self._tool_call.serving():
+            yield
 
     async def run(
         self, invoke: Callable[[], Awaitable[Any]], arguments: Mapping[str, Any], **tool: Unpack[Tool]
     ) -> Any:
-        """Awaits `invoke`, the framework's way to call the tool. `arguments` only tell this call from others."""
+        """Awaits `invoke`, the framework's way to call the tool.
+
+        `arguments` tell this call from others, and are what a `subject`, `details` or `approve` may name.
+        """
         with self._step(_invoke, invoke, arguments, tool) as step:
             return await step()
 
@@ -61,7 +76,7 @@ class Call:
         own, before, has_rules = tool.get("function"), len(self._tool_call.steps), self._policy.has_rules(self.name)
         invoking = _INVOKE.set(invoke)
         try:
-            with self.serving():
+            with self.serving(own):
                 if self._policy.is_step(self.name, own):
                     yield invoke
                     return
@@ -81,24 +96,41 @@ class Call:
         finally:
             _INVOKE.reset(invoking)
 
+    @property
+    def is_over(self) -> bool:
+        """It has taken a step, and has none open."""
+        steps = self._tool_call.steps
+        return bool(steps) and all(step.closed for step in steps)
+
     async def settle(self) -> None:
         """Waits for its writes, which go on when their caller leaves."""
         await self._tool_call.settle()
 
+    def leave(self) -> None:
+        """The framework has given up on it. It starts nothing more, and the model may never get its result."""
+        self._tool_call.leave()
+
     def result(self) -> Result:
         """The truth about a call that gave the framework no result. To keep it true, the call then starts nothing."""
-        self._tool_call.leave()
+        self.leave()
         with self.control.lock:
             # A retry that the stop has refused says less than the try before it.
             results = (result_of(step) for step in reversed(self._tool_call.steps))
             return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)
 
 
-async def _invoke(*_: object, **__: Any) -> Any:
+def _mark(effect: Any, history: History) -> str | None:
+    if hasattr(effect, "call_mark"):
+        return effect.call_mark  # type: ignore[no-any-return]
+    asked = [each for each in history() if isinstance(each, Asked) and each.id == effect.call_id]
+    return mark_of(asked[-1], tuple) if asked else None
+
+
+async def _invoke(**_: Any) -> Any:
     return await _INVOKE.get()()
 
 
-def _invoke_sync(*_: object, **__: Any) -> Any:
+def _invoke_sync(**_: Any) -> Any:
     return _INVOKE.get()()
 
 

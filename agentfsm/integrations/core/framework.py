@@ -13,7 +13,7 @@ from typing import Any, Unpack
 
 from agentfsm.extension import Signal, async_backend, is_async
 from agentfsm.integrations.core.calls import Call, Tool
-from agentfsm.integrations.core.history import History
+from agentfsm.integrations.core.history import Asked, History
 from agentfsm.integrations.core.policy import Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result
 
@@ -25,9 +25,9 @@ class Calls:
         self._policy = policy
         self.tries: dict[str | None, list[Call]] = {}
 
-    def begin(self, name: str, id: str | None, history: History) -> Call:
-        call = Call(self._policy, name, id, history)
-        self.tries.setdefault(id, []).append(call)
+    def begin(self, asked: Asked, history: History) -> Call:
+        call = Call(self._policy, asked, history)
+        self.tries.setdefault(asked.id, []).append(call)
         return call
 
     def result(self, id: str | None) -> Result:

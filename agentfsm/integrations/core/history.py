@@ -1,34 +1,70 @@
-"""Finds a write's result in a conversation's history, which shows that the model has seen it."""
+"""Finds a write's result in a conversation's history, which shows that the model has been given it.
+
+Models reuse ids, so a call is known by its id, its tool and its arguments. Its mark also counts the identical calls
+that had a result before it was made, so that none of those can be taken for its own.
+"""
 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from agentfsm import Effect
-from agentfsm.integrations.core.results import as_text
-
-History = Callable[[], Iterable[tuple[str | None, Any]]]
-"""Gives the call id and content of each tool result, the oldest first. It is called rarely, and on any thread."""
-
-_NOTATION = re.compile(r"\\[nrt]|\b\w+\(")
-_FILLERS = {"none", "null", "result", "type", "text", "input_text"}
+from agentfsm.extension import digest
+from agentfsm.integrations.core.results import is_notice
 
 
-def has_result(history: History, effect: Effect) -> bool:
-    """That the call has an answer is not enough: it may be a timeout's, or belong to an older call with this id."""
-    answers = [content for call_id, content in history() if call_id == effect.call_id]
-    if not answers or effect.call_id is None or effect.result is None:
+class Asked(NamedTuple):
+    """A tool call, as the history has it."""
+
+    id: str | None
+    name: str
+    arguments: Any
+    """Data, or its JSON text."""
+
+
+class Answered(NamedTuple):
+    """What the history shows for the latest call with this id."""
+
+    id: str | None
+    content: Any
+    is_error: bool = False
+
+
+History = Callable[[], Iterable[Asked | Answered]]
+"""Gives the calls and results, the oldest first. It is called only for writes, and on any thread."""
+
+
+def mark_of(call: Asked, history: History) -> str:
+    identity = _identity(call)
+    earlier = sum(each.id == call.id and _identity(each) == identity for each in _with_results(history))
+    return f"{identity}:{earlier}"
+
+
+def holds_result(history: History, mark: str | None) -> bool:
+    if mark is None:
         return False
-    return _words(answers[-1]) == _words(json.loads(effect.result))
+    identity, _, earlier = mark.partition(":")
+    return sum(_identity(each) == identity for each in _with_results(history)) > int(earlier)
 
 
-def _words(content: Any) -> set[str]:
-    """What is left of a value however a framework shows it: as JSON, a `repr`, a text part, or under `result`."""
-    if isinstance(content, str):
+def _with_results(history: History) -> list[Asked]:
+    calls: list[Asked] = []
+    latest: dict[str | None, int] = {}
+    answers: dict[int, Answered] = {}
+    for entry in history():
+        if isinstance(entry, Asked):
+            latest[entry.id] = len(calls)
+            calls.append(entry)
+        elif entry.id in latest:
+            answers[latest[entry.id]] = entry
+    return [calls[at] for at, answer in answers.items() if not answer.is_error and not is_notice(answer.content)]
+
+
+def _identity(call: Asked) -> str:
+    arguments = call.arguments
+    if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
-            content = json.loads(content)
-    return set(re.findall(r"\w+", _NOTATION.sub(" ", as_text(content)).lower())) - _FILLERS
+            arguments = json.loads(arguments)
+    return digest(call.id, call.name, arguments or {})

@@ -26,6 +26,7 @@ from agentfsm.extension import (
 )
 from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
+from agentfsm.integrations.core.history import Answered, Asked
 from agentfsm.integrations.core.policy import Policy, Reads, Writes
 from agentfsm.integrations.core.results import Result
 
@@ -71,7 +72,7 @@ class Loop(ABC):
         self._policy = Policy(
             "Tools(functions, {})", "await fsm.Run().execute(your_loop, ...)", reads=reads, writes=writes
         )
-        functions = _by_name(functions)
+        self._functions = functions = _by_name(functions)
         self._steps = {name: self._policy.tool(name, function) for name, function in functions.items()}
         self._parameters = {name: Parameters(function) for name, function in functions.items()}
         for name, step in self._steps.items():
@@ -97,11 +98,14 @@ class Loop(ABC):
         if not (requests := self._requests(reply, messages)):
             return _Paused() if self._is_paused(reply) else []
 
-        def history() -> Iterable[tuple[str, Any]]:
+        def history() -> Iterable[Asked | Answered]:
             return self._history(messages.copy())
 
-        loop = partial(control.loop_for, host)
-        jobs = [_Job(Call(self._policy, request.name, request.id, history), request, loop) for request in requests]
+        def job_for(request: Request) -> _Job:
+            call = Call(self._policy, Asked(request.id, request.name, request.arguments), history, reply=requests)
+            return _Job(call, request, partial(control.loop_for, host), self._functions.get(request.name))
+
+        jobs = [job_for(request) for request in requests]
         try:
             if self._parallel and len(jobs) > 1 and not any(request.series for request in requests):
                 await self._together(jobs, host)
@@ -156,7 +160,7 @@ class Loop(ABC):
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]: ...
 
     @abstractmethod
-    def _history(self, messages: list[Any]) -> Iterable[tuple[str, Any]]: ...
+    def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]: ...
 
 
 class _Job:
@@ -166,9 +170,10 @@ class _Job:
     _result: Result | None = None
     _task: Any = None
 
-    def __init__(self, call: Call, request: Request, loop: Callable[[], Backend]) -> None:
+    def __init__(self, call: Call, request: Request, loop: Callable[[], Backend], function: Function | None) -> None:
         self._call = call
         self._loop = loop
+        self._function = function
         self._threads = self._host = call.control.threads()
         self.request = request
         self.done = Signal()
@@ -189,7 +194,7 @@ class _Job:
     async def _body(self, invoke: Callable[[], Any]) -> None:
         self._task = self._host.current_task() if self._host.is_loop else None
         try:
-            with self._call.serving():
+            with self._call.serving(self._function):
                 value = invoke()
                 if inspect.isawaitable(value) and not self._host.is_loop:  # As from a lambda, which looks sync.
                     return self._spawn(lambda: value, self._loop())

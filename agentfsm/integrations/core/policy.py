@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from agentfsm import NoActiveRun, Run
 from agentfsm.extension import ModelOptions, ReadOptions, StepKind, WriteOptions, active_run, declaration_of, make_step
+from agentfsm.integrations.core.refusals import Errors, turns_down
 
 F = TypeVar("F", bound=Callable[..., Any])
 Reads = Iterable[str] | Mapping[str, ReadOptions]
 Writes = Iterable[str] | Mapping[str, WriteOptions]
+NotAppliedErrors = type[BaseException] | Iterable[type[BaseException]]
 _Declared = tuple[StepKind, dict[str, Any]]
+
+_log = logging.getLogger("agentfsm")
+
+_ALIKE = 0.8
+"""How much of two names must match for one to be taken for a misspelling of the other."""
 
 
 class Declarations(TypedDict, total=False):
@@ -22,6 +31,8 @@ class Declarations(TypedDict, total=False):
     reads: Reads
     writes: Writes
     model: ModelOptions
+    not_applied: NotAppliedErrors
+    """Errors that show, for any of the tools, that it applied nothing."""
 
 
 class Annotations(TypedDict, total=False):
@@ -33,33 +44,55 @@ class Annotations(TypedDict, total=False):
 
 class Policy:
     def __init__(
-        self,
-        declaring: str,
-        running: str,
-        control_flow: tuple[type[BaseException], ...] = (),
-        /,
-        **declarations: Unpack[Declarations],
+        self, declaring: str, running: str, signals: Errors = (), /, **declarations: Unpack[Declarations]
     ) -> None:
         """`declaring` is the user's line, with `{}` for the declarations, and `running` is their line to run it.
 
-        `control_flow` lists the framework's exceptions that show a write not to have been applied.
+        `signals` are the framework's exceptions with which a tool answers the model, or pauses, instead of acting.
         """
         if unknown := [key for key in declarations if key not in Declarations.__annotations__]:
-            raise TypeError(f"There is no option {unknown[0]!r}. Declare reads=, writes= or model=.")
-        self._declaring, self._running, self.control_flow = declaring, running, control_flow
+            raise TypeError(f"There is no option {unknown[0]!r}. Declare reads=, writes=, model= or not_applied=.")
+        self._declaring, self._running, self._signals = declaring, running, signals
         self._model = _checked(StepKind.MODEL, "model", declarations.get("model", {}))
+        self._not_applied = _errors(declarations.get("not_applied", ()))
         reads = _tools(StepKind.READ, declarations.get("reads", ()))
         writes = _tools(StepKind.WRITE, declarations.get("writes", ()))
         if both := sorted(reads.keys() & writes.keys()):
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
         self.declared = self._tools.keys()
+        self._unmatched = frozenset(self._tools)
+        self._warned_of: frozenset[str] = frozenset()
 
     def run(self) -> Run:
         run = active_run()
         if run is None:
             raise NoActiveRun(f"This agent is guarded, so it must be called in a run: {self._running}")
         return run
+
+    def check_names(self, tools: Iterable[str]) -> None:
+        """Call it with the agent's tools before each model call, and so before any write is sent.
+
+        A declared name that is not among them may belong to an agent that is yet to be called. So it is an error only
+        if it would leave a tool of nearly that name without its options, and otherwise a warning, given once.
+        """
+        if not self._unmatched:
+            return
+        names = list(tools)
+        self._unmatched = self._unmatched.difference(names)
+        undeclared = [name for name in names if name not in self._tools]
+        for name in sorted(self._unmatched):
+            near = [tool for tool in undeclared if tool.endswith((f".{name}", f"_{name}"))]
+            near += get_close_matches(name, undeclared, n=1, cutoff=_ALIKE)
+            if near and self.is_write(name):
+                raise ValueError(
+                    f"{name!r} is in writes=, but the agent's tool is called {near[0]!r}. Mend the name or, if these "
+                    f"are two tools, declare {near[0]!r} too."
+                )
+            if name not in self._warned_of:
+                self._warned_of |= {name}
+                guess = f" Did you mean {near[0]!r}?" if near else ""
+                _log.warning("%r is declared, but no tool so far has that name.%s", name, guess)
 
     def model(self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
         """`function` as a model step. The user's options come before the integration's `defaults`."""
@@ -70,25 +103,26 @@ class Policy:
         return function if self.is_step(name, function) else cast(F, self.step(name, function))
 
     def is_step(self, name: str, function: object) -> bool:
-        while declaration_of(function) is None and isinstance(function, partial):
-            function = function.func
-        if (decorated := declaration_of(function)) is None:
+        if (kind := _decorated_as(function)) is None:
             return False
-        kind, _ = decorated
         if self._tools.get(name) not in (None, (kind, {})):
             raise ValueError(f"{name} is decorated with fsm.{kind}, and declared otherwise. Keep one of the two.")
         return True
+
+    def is_write(self, name: str, function: object = None, *, read_only: bool = False) -> bool:
+        return (_decorated_as(function) or self._declaration(name, read_only)[0]) is StepKind.WRITE
 
     def has_rules(self, name: str) -> bool:
         """Whether one of its options is a function of its arguments."""
         _, options = self._declaration(name, False)
         return any(callable(options.get(rule)) for rule in ("subject", "approve", "details"))
 
-    def is_write(self, name: str, *, read_only: bool = False) -> bool:
-        return self._declaration(name, read_only)[0] is StepKind.WRITE
-
-    def _declaration(self, name: str, read_only: bool) -> _Declared:
-        return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
+    def turns_down(self, name: str, function: object, error: BaseException, handling: BaseException | None) -> bool:
+        """Whether this error of a tool shows that it applied nothing. Only an undeclared one is taken at its word."""
+        _, options = self._declaration(name, False)
+        signals = (*self._signals, *self._not_applied, *_errors(options.get("not_applied") or ()))
+        declared = name in self._tools or _decorated_as(function) is not None
+        return isinstance(error, self._not_applied) or turns_down(error, signals, declared=declared, handling=handling)
 
     def step(
         self,
@@ -104,11 +138,26 @@ class Policy:
         kind, options = self._declaration(name, read_only)
         if idempotent and kind is StepKind.WRITE:
             options = {"idempotent": True, **options}
-        hint = None
-        if name not in self._tools:
-            line = self._declaring.format(f"reads={{{json.dumps(name, ensure_ascii=False)}}}")
-            hint = f"{name} is undeclared, so it counts as a write. If it changes nothing, say so: {line}"
+        hint = None if name in self._tools else self._hint(name)
         return make_step(kind, function, {"name": name, **options}, stands_for=stands_for, origin=origin, hint=hint)
+
+    def _declaration(self, name: str, read_only: bool) -> _Declared:
+        return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
+
+    def _hint(self, name: str) -> str:
+        quoted = json.dumps(name, ensure_ascii=False)
+        line = self._declaring.format(f"writes={{{quoted}: {{...}}}}")
+        return (
+            f"{name} is undeclared, so it counts as a write. Its options go in {line}. "
+            f"Only a tool that changes nothing belongs in reads={{{quoted}}}."
+        )
+
+
+def _decorated_as(function: object) -> StepKind | None:
+    while declaration_of(function) is None and isinstance(function, partial):
+        function = function.func
+    declaration = declaration_of(function)
+    return None if declaration is None else declaration[0]
 
 
 def _tools(kind: StepKind, given: Any) -> dict[str, _Declared]:
@@ -126,3 +175,10 @@ def _checked(kind: StepKind, name: str, options: Any) -> dict[str, Any]:
     if options:
         make_step(kind, _checked, options)
     return dict(options)
+
+
+def _errors(given: Any) -> Errors:
+    errors = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in errors):
+        raise TypeError(f"not_applied must be an exception type or a tuple of them, not {given!r}.")
+    return errors

@@ -42,6 +42,11 @@ UNCHECKED = Result("This call finished. Its result is withheld, because the run 
 _INTERRUPTED = "This call was interrupted before it finished."
 
 
+def is_notice(content: Any) -> bool:
+    """Whether this stands in a history in place of a call's result."""
+    return isinstance(content, str) and any(each.value in content for each in (MAY_HAVE_HAPPENED, UNCHECKED))
+
+
 def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value

@@ -10,7 +10,7 @@ import httpx
 
 from agentfsm import NotApplied
 from agentfsm.integrations.core import ORDINARY_ERRORS, Call, Result
-from agentfsm.integrations.core.causes import is_decline
+from agentfsm.integrations.core.refusals import is_decline
 from agentfsm.integrations.google_adk.session import as_response
 
 

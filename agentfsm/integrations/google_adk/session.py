@@ -13,7 +13,7 @@ from google.adk.plugins import BasePlugin
 from google.genai import types
 
 from agentfsm.extension import RunControl
-from agentfsm.integrations.core import UNCHECKED, Call, Result
+from agentfsm.integrations.core import UNCHECKED, Answered, Asked, Call, Result
 from agentfsm.integrations.core.framework import Calls
 
 _DELEGATED = Result("This task was interrupted before it finished. Its own calls may have happened.", True)
@@ -37,7 +37,7 @@ class Session:
         try_id = self._next_id(call_id)
         if _checks_results(context):
             self._checked.add(try_id)
-        return self._calls.begin(name, try_id, partial(self._history, context))
+        return self._calls.begin(Asked(try_id, name or "", None), partial(self._history, context))
 
     def correct(self, aborted: Event) -> None:
         """ADK says that each open call was aborted, even a finished one."""
@@ -82,11 +82,12 @@ class Session:
         events = self.context.session.events.copy()
         return [(event, response) for event in events for response in event.get_function_responses()]
 
-    def _history(self, context: InvocationContext) -> Iterator[tuple[str, Any]]:
+    def _history(self, context: InvocationContext) -> Iterator[Asked | Answered]:
         earlier = Counter[str | None]()
         for event, response in self._responses():
             if _is_shown(event, context):
-                yield f"{response.id}#{earlier[response.id]}", response.response
+                yield Asked(try_id := f"{response.id}#{earlier[response.id]}", response.name or "", None)
+                yield Answered(try_id, (response.response or {}).get("error"))
             earlier[response.id] += 1
 
 

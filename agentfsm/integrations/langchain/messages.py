@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, InvalidToolCall, ToolCall, ToolMessage
 from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
-from agentfsm.integrations.core import Result
+from agentfsm.integrations.core import Answered, Asked, Result
 
 
 class WithArtifact(NamedTuple):
@@ -69,6 +69,14 @@ def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]
 
 def answers(message: Any) -> str | None:
     return message.get("tool_call_id") if isinstance(message, dict) else getattr(message, "tool_call_id", None)
+
+
+def exchanges(messages: Sequence[Any]) -> Iterator[Asked | Answered]:
+    for message in messages:
+        if isinstance(message, AIMessage):
+            yield from (Asked(call["id"], call["name"], call["args"]) for call in message.tool_calls)
+        elif isinstance(message, ToolMessage):
+            yield Answered(message.tool_call_id, message.content, message.status == "error")
 
 
 def cut_off(reply: AIMessage) -> bool:

@@ -6,18 +6,18 @@ from asyncio import CancelledError, Event
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
-from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt, ParentCommand
 
-from agentfsm.integrations.core import ORDINARY_ERRORS, Call, Result
+from agentfsm.integrations.core import ORDINARY_ERRORS, Asked, Call, Result
 from agentfsm.integrations.langchain.messages import (
     WithArtifact,
     cut_off,
+    exchanges,
     last_reply,
     message_in,
     messages_of,
@@ -109,16 +109,11 @@ class Serving:
     def _guarded(self, request: ToolCallRequest) -> ToolCallRequest:
         self._request, tool = request, request.tool
         if tool is not None and getattr(tool._run, "serving", None) is not self:
-            self._calls.append(self._thread.calls.begin(request.tool_call["name"], self._asked["id"], self._history))
+            asked = Asked(self._asked["id"], request.tool_call["name"], self._asked["args"])
+            self._calls.append(self._thread.calls.begin(asked, partial(exchanges, self._messages)))
             tool = self._with_step(tool, self._calls[-1])
         values = {field.name: getattr(request, field.name) for field in fields(ToolCallRequest)}
         return _Request(**{**values, "tool": tool}, guard=self._guarded)
-
-    def _history(self) -> list[tuple[str, Any]]:
-        results = (each for each in self._messages if isinstance(each, ToolMessage))
-        return [
-            (each.tool_call_id, [each.content, each.artifact] if each.artifact else each.content) for each in results
-        ]
 
     def _with_step(self, tool: BaseTool, call: Call) -> BaseTool:
         """A copy whose `_run` and `_arun`, which each kind of tool defines, are steps around the original's."""

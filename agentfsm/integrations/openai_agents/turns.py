@@ -21,7 +21,7 @@ from agents import (
 from agents.run_internal.tool_execution import normalize_shell_output_entries, serialize_shell_output
 from openai.types.responses import ResponseFunctionToolCall
 
-from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Call, Policy, Result
+from agentfsm.integrations.core import NEVER_STARTED, UNCHECKED, Answered, Asked, Call, Policy, Result
 from agentfsm.integrations.core.loop import part
 
 TURNS: ContextVar[Turns | None] = ContextVar("agentfsm.turns", default=None)
@@ -63,13 +63,16 @@ class Turns:
         request: ResponseFunctionToolCall | None = None,
         checked: bool = False,
     ) -> Call:
-        call = Call(policy, name, call_id, self._history)
+        call = Call(policy, Asked(call_id, name, request and request.arguments), self._history)
         self._calls[call_id] = call, request, checked
         return call
 
-    def _history(self) -> Iterable[tuple[str, Any]]:
-        items = () if isinstance(self._input, str) else self._input
-        return [(part(item, "call_id"), part(item, "output")) for item in items if part(item, "type") in _OUTPUTS]
+    def _history(self) -> Iterable[Asked | Answered]:
+        for item in () if isinstance(self._input, str) else self._input:
+            if part(item, "type") in _CALLS:
+                yield Asked(part(item, "call_id"), part(item, "name"), part(item, "arguments"))
+            elif part(item, "type") in _OUTPUTS:
+                yield Answered(part(item, "call_id"), text := part(item, "output"), "timed out after" in str(text))
 
     def saved(self) -> None:
         """The SDK has ended in its own time."""
