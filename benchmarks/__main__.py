@@ -1,15 +1,18 @@
-"""`python -m benchmarks [NAME ...]` runs the named benchmarks, or all, each in a process of its own."""
+"""`python -m benchmarks NAME [ARGUMENT ...]` runs one benchmark. With no name, those that need no argument all run."""
 
 import subprocess
 import sys
+from importlib import import_module
 
-NAMES = ("speed", "paths", "stores", "frameworks", "soak", "kills", "fleet")
+ALL = ("speed", "paths", "stores", "frameworks", "soak", "kills", "fleet")
+NAMES = (*ALL, "ratios", "llama")
 
-names = sys.argv[1:] or NAMES
-if unknown := [name for name in names if name not in NAMES]:
-    sys.exit(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(NAMES)}.")
-failed = False
-for name in names:
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        codes = [subprocess.call([sys.executable, "-m", "benchmarks", name]) for name in ALL]
+        sys.exit(any(codes))
+    name = sys.argv.pop(1)
+    if name not in NAMES:
+        sys.exit(f"There is no benchmark {name!r}. There are: {', '.join(NAMES)}.")
     print(f"## {name}\n", flush=True)
-    failed |= bool(subprocess.call([sys.executable, "-c", f"from benchmarks.{name} import main; main()"]))
-sys.exit(failed)
+    import_module(f"benchmarks.{name}").main()

@@ -104,7 +104,3 @@ def main(runs: int = 1000, cancels: int = 50) -> None:
     with Postgres() as postgres, Temporal() as temporal:
         if not asyncio.run(measure(postgres.new_database(), temporal.address, runs, cancels)):
             sys.exit("A refund was repeated or a run was lost.")
-
-
-if __name__ == "__main__":
-    main()

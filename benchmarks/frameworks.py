@@ -1,11 +1,12 @@
 """Each framework alone, with its best settings, and guarded: the same faults, and the CPU time of a turn.
 
-A file in `subjects/` gives TITLE, PACKAGES, BEST (the settings), `Alone`, `Guarded` and `scripted(turns, guarded)`,
-and may give `with_empty_hooks(turns)`. The two classes have the shape of the adapters in tests/integrations, and
-`Alone` adds `cancel(task)`.
+A file in `subjects/` gives TITLE, PACKAGES, BEST (the settings), `Alone`, `Guarded` and `scripted(turns,
+**declarations)`, which is guarded if there are any, and may give `with_empty_hooks(turns)`. The two classes have the
+shape of the adapters in tests/integrations, and `Alone` adds `cancel(task)`.
 """
 
 import asyncio
+import gc
 import logging
 import threading
 import time
@@ -162,13 +163,23 @@ async def faults(subject, guarded):
     ]
 
 
-async def overhead(alone, guarded):
-    """CPU seconds of one turn, alone and guarded: a scripted model in this process, and one trivial read."""
-    contenders = {"alone": alone, "guarded": lambda: fsm.Run().execute(guarded)}
+async def turn_seconds(subject, rounds=15):
+    """CPU seconds of one turn of a scripted model in this process and a trivial tool."""
+
+    def guarded(**declarations):
+        agent = subject.scripted(TURNS, **declarations)
+        return lambda: fsm.Run().execute(agent)
+
+    contenders = {
+        "alone": subject.scripted(TURNS),
+        "hooks": getattr(subject, "with_empty_hooks", subject.scripted)(TURNS),
+        "read": guarded(reads={"tool"}),
+        "write": guarded(writes={"tool"}),
+    }
     for work in contenders.values():
         await work()
-    times = await compare(contenders, rounds=15)
-    return times["alone"] / TURNS, times["guarded"] / TURNS
+    gc.freeze()
+    return {name: seconds / TURNS for name, seconds in (await compare(contenders, rounds)).items()}
 
 
 def _title(subject):
@@ -178,13 +189,10 @@ def _title(subject):
 def print_overhead():
     rows = []
     for subject in subjects():
-        baselines = {_title(subject): subject.scripted(TURNS, False)}
-        if hasattr(subject, "with_empty_hooks"):
-            baselines["the same, with hooks that do nothing"] = subject.with_empty_hooks(TURNS)
-        for title, baseline in baselines.items():
-            alone, guarded = asyncio.run(overhead(baseline, subject.scripted(TURNS, True)))
-            rows.append((title, f"{alone * 1e6:.0f}", f"{guarded * 1e6:.0f}", f"{guarded / alone - 1:+.0%}"))
-    table(("framework", "alone, µs a turn", "guarded, µs a turn", "overhead"), rows)
+        times = asyncio.run(turn_seconds(subject))
+        guarded = (f"{times[kind] * 1e6:.0f} ({times[kind] / times['hooks'] - 1:+.0%})" for kind in ("read", "write"))
+        rows.append((_title(subject), f"{times['alone'] * 1e6:.0f}", f"{times['hooks'] * 1e6:.0f}", *guarded))
+    table(("µs a turn", "alone", "with hooks that do nothing", "guarded, a read", "guarded, a write"), rows)
 
 
 def print_faults():
@@ -203,7 +211,3 @@ def print_faults():
 def main():
     print_overhead()
     print_faults()
-
-
-if __name__ == "__main__":
-    main()

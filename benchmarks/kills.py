@@ -127,7 +127,3 @@ def main(kills: int = 500) -> None:
     table([f"{kills} random kills", "count"], counts.items())
     if any(faults.values()):
         raise SystemExit("A write was repeated or lost.")
-
-
-if __name__ == "__main__":
-    main()

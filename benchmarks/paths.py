@@ -1,18 +1,15 @@
 """What each kind of step costs, in short runs and long ones, and a durable write beside a DBOS step."""
 
 import asyncio
-import tempfile
-import time
 from functools import partial
 from importlib.metadata import version
 from itertools import count
-from pathlib import Path
 from statistics import median
 
 import anyio
 
 import agentfsm as fsm
-from benchmarks.measure import compare, table
+from benchmarks.measure import compare, folder_on_disk, seconds, table
 
 SIZES = (10, 2000)
 numbers = count()
@@ -39,6 +36,16 @@ def calling(step):
         await ask(0)
         for _ in range(steps):
             await step(next(numbers))
+
+    return agent
+
+
+def calling_at_once(step):
+    async def agent(steps):
+        await ask(0)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(steps):
+                tasks.start_soon(step, next(numbers))
 
     return agent
 
@@ -80,42 +87,50 @@ AGENTS = {
     "a sync read": calling_sync(fsm.read(blocking)),
     "an async write, in memory": calling(fsm.write(at_once)),
     "a sync write, in memory": calling_sync(fsm.write(blocking)),
+    "an async write, in memory, all at once": calling_at_once(fsm.write(after_waiting)),
     "a chunk of an async stream": streaming,
     "a chunk of a sync stream": streaming_sync,
     "a child run": calling(lambda number: fsm.Run().execute(at_once, number)),
 }
 
 
-async def step_seconds():
+async def step_seconds(names=AGENTS, sizes=SIZES):
     def run(agent, size):
         return fsm.Run().execute(agent, size)
 
-    runs = {(name, size): partial(run, agent, size) for name, agent in AGENTS.items() for size in SIZES}
-    return {key: seconds / key[1] for key, seconds in (await compare(runs, rounds=3)).items()}
+    runs = {(name, size): partial(run, AGENTS[name], size) for name in names for size in sizes}
+    return {key: spent / key[1] for key, spent in (await compare(runs, rounds=3)).items()}
 
 
-def durable_writes(folder, steps=200):
-    """Wall-clock seconds for each, since a commit waits for the disk."""
+def durable_writes(steps=200):
+    """Elapsed seconds for each, since a commit waits for the disk. DBOS is last."""
     from dbos import DBOS
 
-    DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{folder}/dbos.db", "log_level": "ERROR"})
-    step = DBOS.step()(blocking)
-    workflow = DBOS.workflow()(lambda: [step(number) for number in range(steps)])
-    DBOS.launch()
-    with fsm.open_store(Path(folder, "runs.db")) as store:
+    with folder_on_disk() as folder, fsm.open_store(folder / "runs.db") as store:
+        DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{folder}/dbos.db", "log_level": "ERROR"})
+        step = DBOS.step()(blocking)
+        workflow = DBOS.workflow()(lambda size: [step(number) for number in range(size)])
+        DBOS.launch()
+
+        def in_a_loop(agent):
+            return lambda size: asyncio.run(fsm.Run(store=store).execute(agent, size))
+
         contenders = {
-            "a sync write": lambda: fsm.Run(store=store).execute_sync(calling_sync(fsm.write(blocking)), steps),
-            "an async write": lambda: asyncio.run(fsm.Run(store=store).execute(calling(fsm.write(at_once)), steps)),
-            f"a step of DBOS {version('dbos')}": workflow,
+            "a sync write": (partial(run_sync, store, AGENTS["a sync write, in memory"]), steps),
+            "an async write": (in_a_loop(AGENTS["an async write, in memory"]), steps),
+            "one of 1,000 async writes at once": (in_a_loop(calling_at_once(fsm.write(at_once))), 1000),
+            f"a step of DBOS {version('dbos')}": (workflow, steps),
         }
         times = {name: [] for name in contenders}
         for _ in range(7):
-            for name, work in contenders.items():
-                began = time.perf_counter()
-                work()
-                times[name].append((time.perf_counter() - began) / steps)
-    DBOS.destroy()
+            for name, (work, size) in contenders.items():
+                times[name].append(seconds(partial(work, size)) / size)
+        DBOS.destroy()
     return {name: median(each) for name, each in times.items()}
+
+
+def run_sync(store, agent, size):
+    return fsm.Run(store=store).execute_sync(agent, size)
 
 
 def main():
@@ -123,8 +138,7 @@ def main():
     columns = [(loop, size) for loop in loops for size in SIZES]
     rows = ([name, *(f"{loops[loop][name, size] * 1e6:.0f}" for loop, size in columns)] for name in AGENTS)
     table(["CPU µs for each", *(f"{loop}, {size:,} in a run" for loop, size in columns)], rows)
-    with tempfile.TemporaryDirectory() as folder:
-        writes = durable_writes(folder)
+    writes = durable_writes()
     *_, dbos = writes.values()
     table(
         ["On SQLite", "ms", "below DBOS"], ([name, f"{s * 1e3:.2f}", f"{dbos / s:.1f}x"] for name, s in writes.items())

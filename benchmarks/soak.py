@@ -1,6 +1,6 @@
 """Many runs of the property test's random agents: stops from anywhere, hangs, lost replies and failing cleanups.
 
-`python -m benchmarks.soak [RUNS [AT_ONCE [asyncio|trio]]]` exits with 1 if a run broke the contract.
+`python -m benchmarks soak [RUNS [AT_ONCE [asyncio|trio]]]` exits with 1 if a run broke the contract.
 """
 
 import gc
@@ -55,7 +55,7 @@ class Soak:
             tasks.cancel_scope.cancel()
 
 
-def main(runs: int = 100_000, at_once: int = 1000, backend: str = "asyncio") -> None:
+def run(runs: int = 100_000, at_once: int = 1000, backend: str = "asyncio") -> None:
     logging.getLogger("agentfsm").setLevel(logging.ERROR)  # Failing cleanups are part of the plan.
     soak, began = Soak(runs, at_once), time.monotonic()
     anyio.run(soak.play, backend=backend)
@@ -77,5 +77,5 @@ def main(runs: int = 100_000, at_once: int = 1000, backend: str = "asyncio") -> 
         sys.exit("\n".join(f"{kind}: {found!r}" for kind, each in crowd.breaches.items() for found in each[:10]))
 
 
-if __name__ == "__main__":
-    main(*(int(word) if word.isdigit() else word for word in sys.argv[1:]))
+def main() -> None:
+    run(*(int(word) if word.isdigit() else word for word in sys.argv[1:]))

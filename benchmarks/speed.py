@@ -11,10 +11,11 @@ from importlib import import_module
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks.measure import compare, table
+from benchmarks.measure import compare, compare_sync, table
 from benchmarks.peers import PEERS
 
 PACKAGES = ("apache-burr", "langgraph", "openai-agents", "pydantic-ai-slim")
+SYNC_PEERS = ("agentfsm", "Burr", "LangGraph")
 IMPORTS = {
     "agentfsm": "agentfsm",
     "Burr": "burr.core",
@@ -24,8 +25,8 @@ IMPORTS = {
 }
 
 
-def build(peer, turns, tool):
-    return import_module(f"benchmarks.peers.{PEERS[peer]}").build(turns, tool)
+def module(peer):
+    return import_module(f"benchmarks.peers.{PEERS[peer]}")
 
 
 async def turn_seconds(peers, turns, rounds):
@@ -36,13 +37,29 @@ async def turn_seconds(peers, turns, rounds):
         calls += 1
         return number
 
-    runs = {peer: build(peer, turns, tool) for peer in peers}
+    runs = {peer: module(peer).build(turns, tool) for peer in peers}
     for peer, run in runs.items():
         calls = 0
         await run()
         assert calls == turns - 1, f"{peer} made {calls} tool calls"
     gc.freeze()  # Otherwise each pays for collecting the modules of all the others.
     return {peer: seconds / turns for peer, seconds in (await compare(runs, rounds)).items()}
+
+
+def sync_turn_seconds(turns, rounds):
+    calls = []
+
+    def tool(number: int) -> int:
+        calls[-1] += 1
+        return number
+
+    runs = {peer: module(peer).build_sync(turns, tool) for peer in SYNC_PEERS}
+    for peer, run in runs.items():
+        calls.append(0)
+        run()
+        assert calls[-1] == turns - 1, f"{peer} made {calls[-1]} tool calls"
+    gc.freeze()
+    return {peer: seconds / turns for peer, seconds in compare_sync(runs, rounds).items()}
 
 
 async def waiting(peer, count):
@@ -56,7 +73,7 @@ async def waiting(peer, count):
             all_there.set()
         return await asyncio.Future()
 
-    run = build(peer, 2, tool)
+    run = module(peer).build(2, tool)
     tasks = [asyncio.ensure_future(run()) for _ in range(count)]
     await all_there.wait()
     return tasks
@@ -87,8 +104,8 @@ async def waiting_bytes(peer, count=500):
     return size / count
 
 
-def import_seconds(module):
-    code = f"import time; began = time.process_time(); import {module}; print(time.process_time() - began)"
+def import_seconds(name):
+    code = f"import time; began = time.process_time(); import {name}; print(time.process_time() - began)"
     cached = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
     return median(float(subprocess.check_output([sys.executable, "-c", code], env=cached)) for _ in range(5))
 
@@ -110,10 +127,10 @@ async def rows():
         row("a waiting run, KiB", {peer: await waiting_bytes(peer) for peer in PEERS}, 1 / 1024),
         row("stopping 1,000 runs, ms", {peer: await stop_seconds(peer, 1000) for peer in PEERS}, 1e3),
         row("stopping 10,000 runs, ms", {peer: await stop_seconds(peer, 10_000) for peer in ours}, 1e3),
-        row("import, ms", {peer: import_seconds(module) for peer, module in IMPORTS.items()}, 1e3),
+        row("import, ms", {peer: import_seconds(name) for peer, name in IMPORTS.items()}, 1e3),
     ]
 
 
 def main():
-    table(["", *PEERS], asyncio.run(rows()))
+    table(["", *PEERS], [row("a sync turn of 10, µs", sync_turn_seconds(10, 9), 1e6), *asyncio.run(rows())])
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES), end="\n\n")

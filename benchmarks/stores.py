@@ -7,26 +7,18 @@ import random
 import sqlite3
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import mean, median
 
 import agentfsm as fsm
 from agentfsm.store.protocol import StoredRun
-from benchmarks.measure import table
+from benchmarks.measure import folder_on_disk, seconds, table
 
 WRITES = 2000
 CANCELS = 100
 RUNS = 100_000
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def ms(seconds: float, digits: int = 0) -> str:
@@ -161,11 +153,6 @@ def commands(folder: Path) -> None:
 
 
 def main() -> None:
-    # Not in /tmp, which may be in memory, where a wait for the disk costs nothing.
-    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
+    with folder_on_disk() as folder:
         for benchmark in (writes, cancels, commands):
-            benchmark(Path(folder))
-
-
-if __name__ == "__main__":
-    main()
+            benchmark(folder)

@@ -1,9 +1,13 @@
 import agentfsm as fsm
 
 
+def reply_to(turn, turns):
+    return {"tool": turn} if turn < turns else {"text": "done"}
+
+
 @fsm.model
 async def scripted(turn, turns):
-    return {"tool": turn} if turn < turns else {"text": "done"}
+    return reply_to(turn, turns)
 
 
 def build(turns, tool):
@@ -17,3 +21,16 @@ def build(turns, tool):
                 messages.append(await step(reply["tool"]))
 
     return lambda: fsm.Run(max_turns=turns).execute(agent)
+
+
+def build_sync(turns, tool):
+    ask, step = fsm.model(reply_to), fsm.read(tool)
+
+    def agent():
+        messages = []
+        for turn in range(1, turns + 1):
+            messages.append(reply := ask(turn, turns))
+            if "tool" in reply:
+                messages.append(step(reply["tool"]))
+
+    return lambda: fsm.Run(max_turns=turns).execute_sync(agent)

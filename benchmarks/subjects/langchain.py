@@ -47,8 +47,8 @@ class Empty(AgentMiddleware):
         return await handler(request)
 
 
-def scripted(turns, guarded):
-    return _scripted(turns, [Guard(reads={"tool"})] if guarded else [])
+def scripted(turns, **declarations):
+    return _scripted(turns, [Guard(**declarations)] if declarations else [])
 
 
 def with_empty_hooks(turns):

@@ -21,13 +21,13 @@ class Alone(Guarded):
         self.result.cancel()
 
 
-def scripted(turns, guarded):
+def scripted(turns, **declarations):
     async def tool(number: int) -> int:
         return number
 
     agent = agents.Agent("agent", model=Scripted(turns), tools=[agents.function_tool(tool)])
-    if guarded:
-        agent = openai_agents.guard(agent, reads={"tool"})
+    if declarations:
+        agent = openai_agents.guard(agent, **declarations)
 
     async def run():
         return await agents.Runner.run(agent, "go", max_turns=turns)

@@ -27,8 +27,8 @@ class Alone(Guarded):
         self.token.cancel()
 
 
-def scripted(turns, guarded):
-    return _scripted(turns, [Guard(reads={"tool"})] if guarded else [])
+def scripted(turns, **declarations):
+    return _scripted(turns, [Guard(**declarations)] if declarations else [])
 
 
 class Empty(AbstractCapability):
