@@ -16,9 +16,10 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from agentfsm import NotApplied, current_step
-from agentfsm.integrations.core import ErrorResult, Policy, as_text
+from agentfsm.extension import is_unguarded
+from agentfsm.integrations.core import Asked, Call, ErrorResult, Policy, as_text
 from agentfsm.integrations.core.content import as_content, shown
-from agentfsm.integrations.core.policy import Annotations, Reads, Writes
+from agentfsm.integrations.core.policy import Annotations, NotAppliedErrors, Reads, Writes
 
 __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 
@@ -35,7 +36,7 @@ _REQUEST: ContextVar[Callable[[], Awaitable[Any]]] = ContextVar("agentfsm.mcp_ca
 
 
 class ToolFailed(ErrorResult):
-    """The server answered with `isError`. That doesn't say how far a write got, unless it is in `not_applied=`."""
+    """The server answered with `isError`. That clears a declared write only if it is in `not_applied=`."""
 
     def __init__(self, result: types.CallToolResult) -> None:
         super().__init__(result)
@@ -46,14 +47,21 @@ class ToolFailed(ErrorResult):
 
 
 def guard(
-    client: Client | ClientSession, /, *, trusted: bool = False, reads: Reads = (), writes: Writes = ()
+    client: Client | ClientSession,
+    /,
+    *,
+    trusted: bool = False,
+    reads: Reads = (),
+    writes: Writes = (),
+    not_applied: NotAppliedErrors = (),
 ) -> GuardedClient:
     """Use what this returns in place of `client`. Only a `trusted` server's annotations count as declarations."""
     if not isinstance(client, Client | ClientSession):
         raise TypeError(f"guard takes an mcp.Client or an mcp.ClientSession, not {type(client).__name__}.")
     if not isinstance(trusted, bool):
         raise TypeError(f"trusted must be True or False, not {trusted!r}.")
-    policy = Policy("mcp.guard(client, {})", "await fsm.Run().execute(your_agent, ...)", reads=reads, writes=writes)
+    running = "await fsm.Run().execute(your_agent, ...)"
+    policy = Policy("mcp.guard(client, {})", running, reads=reads, writes=writes, not_applied=not_applied)
     return GuardedClient(client, policy, trusted)
 
 
@@ -75,16 +83,15 @@ class GuardedClient:
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None = None, *args: Any, **options: Any) -> Any:
         """Returns a `CallToolResult`, or another result if the options allow one, as `allow_input_required` does."""
-        self._policy.run()
+        if is_unguarded():
+            return await self._client.call_tool(name, arguments, *args, **options)
+        call = Call(self._policy, Asked(None, name, arguments))
         # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
         if (tool := (await self._tools()).get(name)) is None:
             return _error(f"There is no tool called {name}.")
-
-        async def call(**arguments: Any) -> Any:
-            return await self._send(tool, arguments, *args, **options)
-
+        send, named = partial(self._send, tool, arguments, *args, **options), self._named(tool, arguments or {})
         try:
-            return _as_result(await self._step(tool, call)(**arguments or {}))
+            return _as_result(await call.run(send, named, origin=self._origin(), **self._annotations(tool)))
         except (ToolFailed, _InputRequired) as error:
             return error.result
         except Misfit as misfit:
@@ -92,11 +99,7 @@ class GuardedClient:
 
     async def functions(self) -> dict[str, Callable[..., Awaitable[Any]]]:
         """Each tool as a step for `openai.Tools` and `anthropic.Tools`. It returns text, or blocks if any is binary."""
-
-        async def call(tool: types.Tool, /, **arguments: Any) -> Any:
-            return _content(await self._send(tool, arguments))
-
-        return {name: self._step(tool, partial(call, tool)) for name, tool in (await self._tools()).items()}
+        return {name: self._function(tool) for name, tool in (await self._tools()).items()}
 
     async def _tools(self) -> dict[str, types.Tool]:
         tools: dict[str, types.Tool] = {}
@@ -108,32 +111,47 @@ class GuardedClient:
                 page = await self._client.list_tools(params=types.PaginatedRequestParams(cursor=cursors[-1]))
             tools.update((tool.name, tool) for tool in page.tools)
             if page.next_cursor in cursors:
+                self._policy.check_names(tools)
                 return tools
             cursors.append(page.next_cursor)
 
-    def _step(self, tool: types.Tool, call: Callable[..., Any]) -> Callable[..., Any]:
-        """The server's name and address tell its tools from another's."""
-        server = self._client.server_info
-        origin = f"{server.name if server else ''} {_address(self._client)}"
-        step = self._policy.step(tool.name, _request, origin=origin, **self._annotations(tool))
-        defaults = _defaults(tool) if self._policy.has_rules(tool.name) else {}
+    def _function(self, tool: types.Tool) -> Callable[..., Awaitable[Any]]:
+        step = self._policy.step(tool.name, _request, origin=self._origin(), **self._annotations(tool))
 
-        async def called(**arguments: Any) -> Any:
-            token = _REQUEST.set(partial(call, **arguments))
+        async def send(arguments: dict[str, Any]) -> Any:
             try:
-                return await step(**{**defaults, **arguments})
+                return _content(await self._send(tool, arguments))
+            except Exception as error:
+                # `Tools` takes any step for a declared one, so it is our declarations that must judge the error.
+                if self._policy.turns_down(tool.name, None, error, None):
+                    raise NotApplied(str(error)) from error
+                raise
+
+        @wraps(step)
+        async def function(**arguments: Any) -> Any:
+            token = _REQUEST.set(partial(send, arguments))
+            try:
+                return await step(**self._named(tool, arguments))
             finally:
                 _REQUEST.reset(token)
 
-        return wraps(step)(called)
+        return function
+
+    def _origin(self) -> str:
+        """What tells this server's tools from another's."""
+        server = self._client.server_info
+        return f"{server.name if server else ''} {_address(self._client)}"
+
+    def _named(self, tool: types.Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {**_defaults(tool), **arguments} if self._policy.has_rules(tool.name) else arguments
 
     def _annotations(self, tool: types.Tool) -> Annotations:
         return declared_by(tool.annotations if self._trusted else None)
 
-    async def _send(self, tool: types.Tool, arguments: dict[str, Any], /, *args: Any, **options: Any) -> Any:
+    async def _send(self, tool: types.Tool, arguments: dict[str, Any] | None, /, *args: Any, **options: Any) -> Any:
         is_write = self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"])
-        if is_write:
-            check_arguments(tool.name, tool.input_schema, arguments)
+        if is_write and not is_unguarded():
+            check_arguments(tool.name, tool.input_schema, arguments or {})
             options = with_key(options)
         result: Any = await answer_of(self._client.call_tool(tool.name, arguments, *args, **options))
         if is_write and isinstance(result, types.InputRequiredResult):

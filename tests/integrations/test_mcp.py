@@ -144,13 +144,23 @@ async def test_a_result_that_the_agent_never_got_is_replayed_whole(client, payme
     assert len(payments.refunds) == 1
 
 
-async def test_an_error_result_leaves_a_write_uncertain_unless_it_is_declared_not_to(client, payments):
+async def test_an_error_result_leaves_a_declared_write_uncertain_unless_it_is_in_not_applied(client, payments):
     payments.fail_next("error_after_landing")
     with pytest.raises(fsm.EffectUncertain):
-        await call(mcp.guard(client), REFUND)
-    payments.fail_next("decline")
-    result = await call(mcp.guard(client, writes={"refund": {"not_applied": mcp.ToolFailed}}), REFUND)
-    assert result.is_error and "402" in result.content[0].text
+        await call(mcp.guard(client, writes={"refund"}), REFUND)
+    for declarations in (
+        {},
+        {"writes": {"refund": {"not_applied": mcp.ToolFailed}}},
+        {"writes": {"refund"}, "not_applied": mcp.ToolFailed},
+    ):
+        payments.fail_next("decline")
+        guarded = mcp.guard(client, **declarations)
+        result = await call(guarded, REFUND)
+        assert result.is_error and "402" in result.content[0].text
+        payments.fail_next("decline")
+        reply = {"output": [{"type": "function_call", "name": "refund", "arguments": REFUND.json}]}
+        (told,) = await fsm.Run().execute(openai.Tools(await guarded.functions()).run, reply, [])
+        assert "402" in told["output"]
 
 
 async def test_a_reads_error_result_is_retried_and_then_returned(client, payments):
@@ -295,7 +305,9 @@ async def chat(request, url, model, payments):
         async with Chat(openai_chat.Agent, False, model, payments) as chat, Client(url) as client:
 
             async def connect(trusted):
-                chat.agent.tools = chat.agent.Tools(await mcp.guard(client, trusted=trusted).functions())
+                chat.agent.tools = chat.agent.Tools(
+                    await mcp.guard(client, trusted=trusted, writes={"refund"}).functions()
+                )
 
             chat.connect = connect
             chat.build([])

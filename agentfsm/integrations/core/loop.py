@@ -11,6 +11,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import anyio
+
 from agentfsm import StepError
 from agentfsm.extension import (
     Backend,
@@ -21,13 +23,14 @@ from agentfsm.extension import (
     drive,
     function_name,
     is_async,
+    is_unguarded,
     sync_backend,
     yields,
 )
 from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked
-from agentfsm.integrations.core.policy import Policy, Reads, Writes
+from agentfsm.integrations.core.policy import NotAppliedErrors, Policy, Reads, Writes
 from agentfsm.integrations.core.results import Result
 
 Function = Callable[..., Any]
@@ -64,14 +67,14 @@ class Loop(ABC):
         *,
         reads: Reads = (),
         writes: Writes = (),
+        not_applied: NotAppliedErrors = (),
         parallel: bool = True,
     ) -> None:
         if not isinstance(parallel, bool):
             raise TypeError(f"parallel must be True or False, not {parallel!r}.")
         self._parallel = parallel
-        self._policy = Policy(
-            "Tools(functions, {})", "await fsm.Run().execute(your_loop, ...)", reads=reads, writes=writes
-        )
+        running = "await fsm.Run().execute(your_loop, ...)"
+        self._policy = Policy("Tools(functions, {})", running, reads=reads, writes=writes, not_applied=not_applied)
         self._functions = functions = _by_name(functions)
         self._steps = {name: self._policy.tool(name, function) for name, function in functions.items()}
         self._parameters = {name: Parameters(function) for name, function in functions.items()}
@@ -92,11 +95,15 @@ class Loop(ABC):
         return drive(self._run(reply, messages, sync_backend()))
 
     async def _run(self, reply: Any, messages: list[Any], host: Backend) -> list[Any]:
-        control = RunControl(self._policy.run())
+        control = None if is_unguarded() else RunControl(self._policy.run())
         if not isinstance(messages, list):
             raise TypeError(f"The results are appended to messages, so that must be a list, not {type(messages)}.")
         if not (requests := self._requests(reply, messages)):
             return _Paused() if self._is_paused(reply) else []
+        if control is None:
+            results = self._messages([(request, await _plainly(self._bound(request), host)) for request in requests])
+            messages.extend(results)
+            return results
 
         def history() -> Iterable[Asked | Answered]:
             return self._history(messages.copy())
@@ -215,6 +222,18 @@ class _Job:
         if task is not None:
             self._host.interrupt(task)
         return result
+
+
+async def _plainly(invoke: Callable[[], Any], host: Backend) -> Result:
+    async def awaited(value: Any) -> Any:
+        return await value
+
+    try:
+        if inspect.isawaitable(value := invoke()):
+            value = await value if host.is_loop else anyio.run(awaited, value)
+    except Exception as error:
+        return Result.of_error(error)
+    return Result(value)
 
 
 def _refusal(message: str) -> partial[Any]:
