@@ -6,7 +6,8 @@ from benchmarks import frameworks, paths, speed
 from benchmarks.measure import table
 
 READ = "an async read that returns at once"
-WRITES = ("an async write, in memory", "an async write, in memory, all at once")
+WRITE = "an async write, in memory"
+WRITES_AT_ONCE = "an async write, in memory, all at once"
 
 
 def beside(title, figures, scale, unit):
@@ -28,9 +29,10 @@ async def beside_peers():
 
 
 async def writes_in_memory():
-    times = await paths.step_seconds([READ, *WRITES], sizes=(100, 10_000))
+    times = await paths.step_seconds([READ, WRITE], sizes=(100, 10_000))
+    times |= await paths.step_seconds([WRITES_AT_ONCE], sizes=(100, 2000))
     return [
-        (f"{name}, of {size:,} in one scope", f"{each * 1e6:.1f} µs", f"{each / times[READ, size]:.1f} reads")
+        (f"{name}, of {size:,}", f"{each * 1e6:.1f} µs", f"{each / times[READ, 10_000]:.1f} reads")
         for (name, size), each in times.items()
     ]
 
@@ -44,7 +46,7 @@ async def guard(subject):
     times = await frameworks.turn_seconds(subject, rounds=11)
     return [
         (
-            f"{subject.TITLE}'s guard, a {kind}",
+            f"{subject.TITLE}, a {kind}",
             f"{extra * 1e6:+.0f} µs",
             f"{extra / times['hooks']:+.0%} on empty hooks",
         )
