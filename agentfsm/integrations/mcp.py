@@ -123,7 +123,7 @@ class GuardedClient:
                 return _content(await self._send(tool, arguments))
             except Exception as error:
                 # `Tools` takes any step for a declared one, so it is our declarations that must judge the error.
-                if self._policy.turns_down(tool.name, None, error, None):
+                if self._policy.turns_down(tool.name, error, tool.name in self._policy.declared, None):
                     raise NotApplied(str(error)) from error
                 raise
 

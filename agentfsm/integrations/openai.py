@@ -37,7 +37,7 @@ class Tools(Loop):
         return [_chat_call(call, cut_off) for call in part(reply, "tool_calls") or ()]
 
     def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
-        return [_message(request, result.value) for request, result in results]
+        return [_message(request, result.flagged) for request, result in results]
 
     def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]:
         for message in messages:

@@ -516,7 +516,7 @@ async def test_a_call_that_the_token_limit_cut_off_never_runs(chat, use, payment
     chat.agent.stream = True
     await chat.say()
     (_, order), (_, refund) = chat.results()
-    assert "1999" in order and "cut off" in refund and payments.keys == []
+    assert "cut off" in order and "cut off" in refund and payments.keys == []
 
 
 async def test_a_prompt_template_in_front_of_the_model(chat, payments):

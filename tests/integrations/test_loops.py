@@ -205,7 +205,11 @@ async def test_a_namespace_is_part_of_the_name_and_the_caller_is_copied():
     tools = openai.Tools({"pay": paying(plain), "crm.pay": paying(crm)})
     first, second = await results(tools, response(*map(ResponseFunctionToolCall.model_validate, calls)))
     assert (plain, crm, first["caller"]) == ([], [7], caller)
-    assert second == {"type": "function_call_output", "call_id": "b", "output": "There is no tool called other.pay."}
+    assert second == {
+        "type": "function_call_output",
+        "call_id": "b",
+        "output": "Error: There is no tool called other.pay.",
+    }
 
 
 async def test_a_toolsets_calls_carry_its_name_and_end_at_the_first_that_fails():

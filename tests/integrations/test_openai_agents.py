@@ -78,9 +78,29 @@ async def test_agents_that_hand_off_to_each_other(chat):
     billing.handoffs.append(triage)
     guarded = chat.use(triage, [TO_BILLING, Call("transfer_to_triage"), TO_BILLING, "Done."])
     last = (await chat.result()).last_agent
-    assert last is guarded.handoffs[0] and last.handoffs[0] is guarded
-    with pytest.raises(fsm.NoActiveRun):
-        await Runner.run(last, "And now?")
+    assert last is billing and guarded.handoffs[0].handoffs[0] is guarded
+
+
+async def test_the_last_agent_is_the_users_own_and_the_next_run_with_it_is_guarded(chat):
+    billing = chat.new()
+    triage = chat.use(chat.new("triage", (), handoffs=[billing]), ["Hello.", TO_BILLING, "Yes?", FIND, "Found."])
+    assert (await chat.result()).last_agent is triage
+    chat.agent.agent = (await chat.result()).last_agent
+    assert chat.agent.agent is billing
+    assert (await chat.result(run=(run := chat.run()))).last_agent is billing
+    assert conversation.kinds(run) == ["model", "read", "model"]
+
+
+@plain_only
+async def test_a_last_agent_that_two_guards_lead_to_keeps_the_declarations_of_each(chat):
+    billing, last = chat.new(), {}
+    for name, reads in (("triage", {"find_order"}), ("strict", ())):
+        chat.use(chat.new(name, (), handoffs=[billing]), [TO_BILLING, "Yes?"], reads=reads)
+        last[name] = (await chat.result()).last_agent
+    for name, kind in (("triage", "read"), ("strict", "write")):
+        chat.model.play([FIND, "Found."])
+        await (run := chat.run()).execute(Runner.run, last[name], "Find it.")
+        assert conversation.kinds(run)[1] == kind
 
 
 # Agents as tools

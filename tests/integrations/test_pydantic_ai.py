@@ -582,17 +582,6 @@ async def test_a_second_guard_is_refused(chat):
         await chat.turn(capabilities=[Guard()])
 
 
-@plain_only
-async def test_a_remote_tools_error_proves_nothing_unless_it_is_declared_to(chat, payments):
-    async def refund(**arguments):
-        raise ModelRetry("The server has failed.")
-
-    chat.use([REFUND], (), toolsets=[Remote(refund)], writes={"refund"})
-    await chat.stopped(chat.run(), fsm.EffectUncertain)
-    chat.use([REFUND, "Sorry."], (), toolsets=[Remote(refund)], writes={"refund": {"not_applied": (ModelRetry,)}})
-    assert await chat.say(fsm.Run()) == "Sorry."
-
-
 # Structured output
 
 
@@ -662,13 +651,16 @@ async def test_a_stop_inside_that_agent_tells_of_its_writes(chat, payments):
 # Models
 
 
-@pytest.mark.parametrize(("how", "turns"), [("model", 1), ("capability", 2)])
-async def test_a_fallback(chat, how, turns):
+@pytest.mark.parametrize("how", ["model", "capability"])
+@pytest.mark.parametrize("trouble", [Reply("Busy.", status=503), Reply("Slow.", stall="before")], ids=["busy", "slow"])
+async def test_each_model_of_a_fallback_has_its_own_turn_and_timeout(chat, how, trouble):
     model = chat.agent.agent.model
     other = OpenAIChatModel("other", provider=model.provider)
-    options = {"model": FallbackModel(model, other)} if how == "model" else {"capabilities": [ModelFallback(other)]}
-    chat.use([Reply("Busy.", status=503), "Hello.", Reply("Wait.", stall="before")], **options)
+    fallbacks = [ModelFallback(other)] if how == "capability" else []
+    chat.agent.agent = Agent(
+        model if fallbacks else FallbackModel(model, other), capabilities=[Guard(model={"timeout": 1}), *fallbacks]
+    )
+    chat.model.play([trouble, "Hello."])
     run = chat.run()
-    assert await chat.say(run) == "Hello." and run.outcome.turns == turns
-    await chat.cancelled_when(lambda: chat.model.held.count)
-    assert [request.model for request in chat.model.requests] == ["m", "other", "m"]
+    assert await chat.say(run) == "Hello." and run.outcome.turns == 2
+    assert [request.model for request in chat.model.requests] == ["m", "other"]

@@ -2,11 +2,14 @@
 
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked, History
+from agentfsm.integrations.core.invocation import Invocation
 from agentfsm.integrations.core.policy import Declarations, Policy
 from agentfsm.integrations.core.refusals import ErrorResult
 from agentfsm.integrations.core.results import (
+    CUT_OFF,
     MAY_HAVE_HAPPENED,
     NEVER_STARTED,
+    NOT_WHOLE,
     ORDINARY_ERRORS,
     UNCHECKED,
     Result,
@@ -14,8 +17,10 @@ from agentfsm.integrations.core.results import (
 )
 
 __all__ = [
+    "CUT_OFF",
     "MAY_HAVE_HAPPENED",
     "NEVER_STARTED",
+    "NOT_WHOLE",
     "ORDINARY_ERRORS",
     "UNCHECKED",
     "Answered",
@@ -24,6 +29,7 @@ __all__ = [
     "Declarations",
     "ErrorResult",
     "History",
+    "Invocation",
     "Policy",
     "Result",
     "as_text",

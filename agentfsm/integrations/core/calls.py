@@ -30,19 +30,24 @@ class Tool(Annotations, total=False):
 
 
 class Call:
-    """One try at a call. `reply` is any object that the calls of one model reply share."""
+    """One try at a call. `reply` is any object that the calls of one model reply share.
 
-    def __init__(self, policy: Policy, asked: Asked, history: History = tuple, *, reply: object = None) -> None:
-        self.id, self.name, self.asked = asked.id, asked.name, asked
+    Give `name` if the tool that runs is declared under another name than the history has, as after a person's edit.
+    """
+
+    def __init__(
+        self, policy: Policy, asked: Asked, history: History = tuple, *, name: str | None = None, reply: object = None
+    ) -> None:
+        self.id, self.name, self.asked = asked.id, name or asked.name, asked
         self.control = RunControl(policy.run())
         self._policy = policy
-        self._function: Callable[..., Any] | None = None
+        self._is_declared = True
         self._handling: BaseException | None = None
         self._tool_call = ToolCall(
             asked.id,
             reply=reply,
             turned_down=lambda error: (
-                error is not None and policy.turns_down(self.name, self._function, error, self._handling)
+                error is not None and policy.turns_down(self.name, error, self._is_declared, self._handling)
             ),
             mark=partial(mark_of, asked, history),
             answered=lambda effect: holds_result(history, _mark(effect, history)),
@@ -50,8 +55,12 @@ class Call:
 
     @contextmanager
     def serving(self, function: Callable[..., Any] | None = None) -> Iterator[None]:
-        """The steps that are called in this block are this call's. `function` is the tool as the user gave it."""
-        self._function, self._handling = function, sys.exception()
+        """The steps that are called in this block are this call's.
+
+        `function` is the tool as the user gave it. Without it, a step is taken to be one that the user has declared.
+        """
+        self._is_declared = function is None or self._policy.is_declared(self.name, function)
+        self._handling = sys.exception()
         with self._tool_call.serving():
             yield
 
@@ -76,7 +85,7 @@ class Call:
         own, before, has_rules = tool.get("function"), len(self._tool_call.steps), self._policy.has_rules(self.name)
         invoking = _INVOKE.set(invoke)
         try:
-            with self.serving(own):
+            with self.serving(own or function):
                 if self._policy.is_step(self.name, own):
                     yield invoke
                     return

@@ -112,16 +112,18 @@ class Policy:
     def is_write(self, name: str, function: object = None, *, read_only: bool = False) -> bool:
         return (_decorated_as(function) or self._declaration(name, read_only)[0]) is StepKind.WRITE
 
+    def is_declared(self, name: str, function: object) -> bool:
+        return name in self._tools or _decorated_as(function) is not None
+
     def has_rules(self, name: str) -> bool:
         """Whether one of its options is a function of its arguments."""
         _, options = self._declaration(name, False)
         return any(callable(options.get(rule)) for rule in ("subject", "approve", "details"))
 
-    def turns_down(self, name: str, function: object, error: BaseException, handling: BaseException | None) -> bool:
+    def turns_down(self, name: str, error: BaseException, declared: bool, handling: BaseException | None) -> bool:
         """Whether this error of a tool shows that it applied nothing. Only an undeclared one is taken at its word."""
         _, options = self._declaration(name, False)
         signals = (*self._signals, *self._not_applied, *_errors(options.get("not_applied") or ()))
-        declared = name in self._tools or _decorated_as(function) is not None
         return isinstance(error, self._not_applied) or turns_down(error, signals, declared=declared, handling=handling)
 
     def step(

@@ -1,4 +1,4 @@
-"""What the model is told about a tool call. After a stop, that is one of four things, and it is true."""
+"""What the model is told about a tool call. After a stop too, it is true."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ class Result:
     def text(self) -> str:
         return as_text(self.value)
 
+    @property
+    def flagged(self) -> Any:
+        """For a format that has no field to mark an error: the value, with an opening that `is_notice` knows."""
+        return f"Error: {self.text}" if self.is_error and not is_notice(self.value) else self.value
+
 
 NEVER_STARTED = Result("This call was never started, because the run stopped first. It had no effect.", True)
 MAY_HAVE_HAPPENED = Result(
@@ -39,12 +44,17 @@ MAY_HAVE_HAPPENED = Result(
 )
 UNCHECKED = Result("This call finished. Its result is withheld, because the run stopped before it was checked.", True)
 """For a result that a guardrail or a callback might have redacted."""
+NOT_WHOLE = Result("This call was not made, because the reply that held it was cut off or withdrawn.", True)
+CUT_OFF = " [This reply was cut off.]"
+"""Follows the text of a reply that never reached its end."""
 _INTERRUPTED = "This call was interrupted before it finished."
 
 
 def is_notice(content: Any) -> bool:
-    """Whether this stands in a history in place of a call's result."""
-    return isinstance(content, str) and any(each.value in content for each in (MAY_HAVE_HAPPENED, UNCHECKED))
+    """Whether this stands in a history in place of a call's result. A real one that reads so costs only caution."""
+    return isinstance(content, str) and (
+        content.startswith(("This call ", "Error: ")) or MAY_HAVE_HAPPENED.text in content
+    )
 
 
 def as_text(value: Any) -> str:

@@ -7,27 +7,29 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from google.adk.models import Gemini
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from agentfsm import Usage
 from agentfsm.extension import hearing
 from agentfsm.integrations.core import Policy
-from agentfsm.integrations.google_adk.seam import Method, handed_over
+from agentfsm.integrations.core.seams import Method
+from agentfsm.integrations.google_adk.seam import handed_over
+from agentfsm.integrations.google_adk.session import Reply
 
 
 class ModelSteps:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
         self._ask = policy.model(_read, usage=_usage)
 
     async def generate(
-        self, method: Method, model: Any, llm_request: LlmRequest, stream: bool = False
+        self, reply: Reply, method: Method, model: Any, llm_request: LlmRequest, stream: bool
     ) -> AsyncGenerator[LlmResponse, None]:
         """ADK runs a reply's tools before it asks for more, so whole replies are held until the step has ended."""
-        self._policy.run()
         partials: asyncio.Queue[LlmResponse | None] = asyncio.Queue()
-        asking: Awaitable[list[LlmResponse]] = self._ask(partial(method, model, llm_request, stream=stream), partials)
+        asking: Awaitable[list[LlmResponse]] = self._ask(
+            partial(method, model, llm_request, stream=stream), partials, reply, **_described(model)
+        )
         if stream:
             asking = task = asyncio.ensure_future(asking)
             task.add_done_callback(lambda _: partials.put_nowait(None))
@@ -41,9 +43,12 @@ class ModelSteps:
             yield response
 
 
-async def _read(generate: Callable[[], Any], partials: asyncio.Queue[LlmResponse | None]) -> list[LlmResponse]:
+async def _read(
+    generate: Callable[[], Any], partials: asyncio.Queue[LlmResponse | None], reply: Reply, **_: str
+) -> list[LlmResponse]:
     """It never waits for ADK: Gemini's client hangs up only if the cancel finds it reading."""
     held, hear = list[LlmResponse](), hearing()
+    reply.begin()
     with handed_over():
         async for response in generate():
             hear(_text(response))
@@ -51,15 +56,17 @@ async def _read(generate: Callable[[], Any], partials: asyncio.Queue[LlmResponse
                 partials.put_nowait(response)
             else:
                 held.append(response)
+    reply.end(held)
     return held
 
 
-def _usage(responses: list[LlmResponse]) -> Usage | None:
-    counts = next((each.usage_metadata for each in reversed(responses) if each.usage_metadata), None)
-    if counts is None:
-        return None
-    output = counts.candidates_token_count
-    return Usage(counts.prompt_token_count, None if output is None else output + (counts.thoughts_token_count or 0))
+def _described(model: Any) -> dict[str, str]:
+    """For spans."""
+    return {"model": model.model, **({"provider": "gcp.gen_ai"} if isinstance(model, Gemini) else {})}
+
+
+def _usage(responses: list[LlmResponse]) -> Any:
+    return next((each.usage_metadata for each in reversed(responses) if each.usage_metadata), None)
 
 
 def _text(response: LlmResponse) -> str:

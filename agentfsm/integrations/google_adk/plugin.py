@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import AsyncGenerator
 from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 from google.adk.agents.context import Context
-from google.adk.agents.invocation_context import InvocationContext, LlmCallsLimitExceededError
+from google.adk.agents.invocation_context import InvocationContext
 from google.adk.events import Event
 from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
-from google.adk.workflow._errors import NodeInterruptedError
 
-from agentfsm.extension import RunControl, active_run, active_step
-from agentfsm.integrations.core import ORDINARY_ERRORS, Declarations, Policy, Result
-from agentfsm.integrations.core.framework import Calls
+from agentfsm.extension import active_run, active_step, is_unguarded
+from agentfsm.integrations.core import NOT_WHOLE, ORDINARY_ERRORS, Declarations, Policy, Result
+from agentfsm.integrations.core.seams import Method
+from agentfsm.integrations.google_adk import private
 from agentfsm.integrations.google_adk.model import ModelSteps
-from agentfsm.integrations.google_adk.seam import Method, announce, handed_over
+from agentfsm.integrations.google_adk.seam import announce, handed_over
 from agentfsm.integrations.google_adk.session import Session, as_response
-from agentfsm.integrations.google_adk.tools import run_tool
+from agentfsm.integrations.google_adk.tools import run_tool, tool_names
 
 
 class Guard(BasePlugin):
@@ -28,7 +30,7 @@ class Guard(BasePlugin):
     def __init__(self, **declarations: Unpack[Declarations]) -> None:
         super().__init__("agentfsm")
         running = "await fsm.Run().execute(your_function_that_reads_run_async, ...)"
-        self._policy = Policy("Guard({})", running, (NodeInterruptedError,), **declarations)
+        self._policy = Policy("Guard({})", running, (private.NodeInterruptedError,), **declarations)
         self._models = ModelSteps(self._policy)
         self._sessions: dict[tuple[object, ...], Session] = {}
 
@@ -41,22 +43,22 @@ class Guard(BasePlugin):
         manager = invocation_context.plugin_manager
         manager.plugins = sorted(manager.plugins, key=lambda plugin: plugin is not self)
         if (session := self._session(invocation_context)) is not None:
-            session.invocations.add(invocation_context.invocation_id)
+            session.starting(invocation_context)
 
     async def on_run_error_callback(self, *, invocation_context: InvocationContext, error: Exception) -> None:
         if (session := self._session(invocation_context)) is not None:
-            session.failed = True
+            session.fail()
 
     async def before_model_callback(self, *, callback_context: Context, llm_request: LlmRequest) -> None:
-        context = callback_context.get_invocation_context()
-        if (session := self._session(context)) is not None:
-            session.task_agents.update(name for name, tool in llm_request.tools_dict.items() if tool._defers_response)
-        agent: Any = context.agent
-        model = await agent.canonical_model_async(callback_context)
-        announce(type(model), "generate_content_async", (llm_request,), self._models.generate)
+        if not is_unguarded():
+            context = callback_context.get_invocation_context()
+            agent: Any = context.agent
+            model = await agent.canonical_model_async(callback_context)
+            announce(type(model), "generate_content_async", (llm_request,), partial(self._model, context))
 
     async def before_tool_callback(self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: Context) -> None:
-        announce(type(tool), "run_async", (tool, tool_context), self._tool)
+        if not is_unguarded():
+            announce(type(tool), "run_async", (tool, tool_context), self._tool)
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
         if event.error_code == "INVOCATION_ABORTED" and (session := self._session(invocation_context)):
@@ -68,31 +70,35 @@ class Guard(BasePlugin):
 
     def _session(self, context: InvocationContext) -> Session | None:
         """`None` outside a run. ADK would rewrap an error from a callback, so it is left to the model call."""
-        if (run := active_run()) is None:
-            return None
+        return None if is_unguarded() or active_run() is None else self._session_in_run(context)
+
+    def _session_in_run(self, context: InvocationContext) -> Session:
+        run = self._policy.run()
         key = run, context.app_name, context.user_id, context.session.id
         if (session := self._sessions.get(key)) is None:
-            control = RunControl(run)
-            session = self._sessions[key] = Session(Calls(self._policy), control)
-            control.translate_errors(_trigger)
+            session = self._sessions[key] = Session(self._policy, context)
             run.on_dispose(partial(self._close, key))
-        session.context = context
+        session.follow(context)
         return session
 
     async def _close(self, key: tuple[object, ...]) -> None:
         await self._sessions.pop(key).mend()
 
+    def _model(
+        self, context: InvocationContext, method: Method, model: Any, llm_request: LlmRequest, stream: bool = False
+    ) -> AsyncGenerator[Any, None]:
+        session, tools = self._session_in_run(context), llm_request.tools_dict
+        self._policy.check_names(chain(tools, tool_names(getattr(context.agent, "root_agent", None))))
+        reply = session.asking(context, (name for name, tool in tools.items() if private.answers_later(tool)))
+        return self._models.generate(reply, method, model, llm_request, stream)
+
     async def _tool(self, method: Method, tool: BaseTool, *, args: Any, tool_context: Context) -> Any:
-        self._policy.run()
-        session = self._session(context := tool_context.get_invocation_context())
-        assert session is not None
-        call = session.begin(tool.name, tool_context.function_call_id, context)
+        session = self._session_in_run(context := tool_context.get_invocation_context())
+        if not session.reply_in(context).is_whole:
+            return as_response(NOT_WHOLE)
+        call = session.call(tool.name, tool_context.function_call_id, context)
         try:
             with handed_over():
                 return await run_tool(call, method, tool, args, tool_context, self._policy.is_write(tool.name))
         except ORDINARY_ERRORS as error:
             return as_response(Result.of_error(error))
-
-
-def _trigger(error: BaseException) -> str | None:
-    return "max_turns" if isinstance(error, LlmCallsLimitExceededError) else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from copy import copy
+from collections.abc import Callable
 from typing import Any
 
 import httpx
@@ -11,6 +11,7 @@ import httpx
 from agentfsm import NotApplied
 from agentfsm.integrations.core import ORDINARY_ERRORS, Call, Result
 from agentfsm.integrations.core.refusals import is_decline
+from agentfsm.integrations.google_adk import private
 from agentfsm.integrations.google_adk.session import as_response
 
 
@@ -22,45 +23,36 @@ def mcp_tool(tool: Any, call: Call, is_write: bool) -> Any:
     """A copy whose step begins after confirmation and sign-in."""
     from agentfsm.integrations import mcp  # ADK works without the MCP package.
 
-    stepped, sent = copy(tool), False
+    sent = False
 
-    async def send(session: Any, headers: Any, args: Any, progress: Any, meta: Any) -> Any:
+    async def send(request: Callable[[Any], Any], arguments: Any, meta: Any) -> Any:
         nonlocal sent
         if is_write:
-            mcp.check_arguments(tool.name, tool.raw_mcp_tool.input_schema, args)
+            mcp.check_arguments(tool.name, tool.raw_mcp_tool.input_schema, arguments)
             meta = mcp.with_key({"meta": meta})["meta"]
         sent = True
-        return await mcp.answer_of(tool._call_tool_on_session(session, headers, args, progress, meta))
+        return await mcp.answer_of(request(meta))
 
-    async def connect_and_send(**request: Any) -> Any:
+    async def connect_and_send(run: Callable[[], Any]) -> Any:
         try:
-            return await type(tool)._run_async_impl(stepped, **request)
+            return await run()
         except Exception as error:
             if sent or isinstance(error, NotApplied):
                 raise
             raise NotApplied(f"{tool.name} was not called: {error}") from error
 
-    async def step(**request: Any) -> Any:
+    async def step(run: Callable[[], Any], arguments: Any) -> Any:
         try:
-            return await call.run(
-                lambda: connect_and_send(**request), request["args"], origin=str(id(tool._mcp_session_manager))
-            )
+            return await call.run(lambda: connect_and_send(run), arguments, origin=private.mcp_address(tool))
         except ORDINARY_ERRORS as error:
             return as_response(Result.of_error(error))
 
-    stepped._call_tool_on_session, stepped._run_async_impl = send, step
-    return stepped
+    return private.mcp_copy(tool, around_all=step, around_send=send)
 
 
 def open_api_tool(tool: Any) -> Any:
     """For a write: a copy that raises its errors. A tool of any other kind is returned as it is."""
-    if hasattr(tool, "_rest_api_tool"):  # Google's API tools and connectors each hold one.
-        tool = copy(tool)
-        tool._rest_api_tool = open_api_tool(tool._rest_api_tool)
-    elif hasattr(tool, "_format_error_response") and hasattr(tool, "endpoint"):
-        tool = copy(tool)
-        tool._format_error_response = _raise_error
-    return tool
+    return private.with_error_handler(tool, _raise_error)
 
 
 def _raise_error(message: str) -> None:

@@ -2,48 +2,35 @@
 
 Answering in a call's place would skip the agent's own callbacks and confirmations. So the "before" callback announces
 the call, and the method that ADK goes on to call is decorated to hand an announced call over. Any other call passes
-through it untouched.
+through it untouched. That is done on the class: ADK copies tools, and a copy would take a wrapper of the instance
+along, still bound to the original.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any
 
-Method = Callable[..., Any]
+from agentfsm.integrations.core.seams import Method, intercept, setting
 
 _ANNOUNCED: ContextVar[tuple[tuple[object, ...], Method] | None] = ContextVar("agentfsm.announced", default=None)
 
 
 def announce(cls: type, name: str, known_by: tuple[object, ...], instead: Method) -> None:
     """A call with all of `known_by` among its arguments becomes `instead(method, *args, **kwargs)`."""
-    owner = next(base for base in cls.__mro__ if name in vars(base))
-    if not hasattr(method := vars(owner)[name], "__hands_over__"):
-        setattr(owner, name, _handing_over(method))
+    intercept(cls, name, _hand_over)
     _ANNOUNCED.set((known_by, instead))
 
 
-@contextmanager
-def handed_over() -> Iterator[None]:
+def handed_over() -> AbstractContextManager[None]:
     """Around the method itself, which may call its base class or another model with the same arguments."""
-    token = _ANNOUNCED.set(None)
-    try:
-        yield
-    finally:
-        _ANNOUNCED.reset(token)
+    return setting(_ANNOUNCED, None)
 
 
-def _handing_over(method: Method) -> Method:
-    @wraps(method)
-    def decorated(*args: Any, **kwargs: Any) -> Any:
-        if (announced := _ANNOUNCED.get()) is not None:
-            known_by, instead = announced
-            if set(map(id, known_by)) <= set(map(id, (*args, *kwargs.values()))):
-                return instead(method, *args, **kwargs)
-        return method(*args, **kwargs)
-
-    decorated.__hands_over__ = True  # type: ignore[attr-defined]
-    return decorated
+def _hand_over(method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    if (announced := _ANNOUNCED.get()) is not None:
+        known_by, instead = announced
+        if set(map(id, known_by)) <= set(map(id, (*args, *kwargs.values()))):
+            return instead(method, *args, **kwargs)
+    return method(*args, **kwargs)

@@ -3,41 +3,82 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.invocation_context import InvocationContext, LlmCallsLimitExceededError
 from google.adk.events import Event
+from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
 from google.genai import types
 
-from agentfsm.extension import RunControl
-from agentfsm.integrations.core import UNCHECKED, Answered, Asked, Call, Result
-from agentfsm.integrations.core.framework import Calls
+from agentfsm.extension import StepView, active_step
+from agentfsm.integrations.core import Answered, Asked, Call, Invocation, Policy, Result
 
 _DELEGATED = Result("This task was interrupted before it finished. Its own calls may have happened.", True)
+_GOOD_FINISHES = (None, types.FinishReason.STOP, types.FinishReason.FINISH_REASON_UNSPECIFIED)
 
 
-class Session:
+class Reply:
+    """One model call of one agent. Those of parallel agents overlap."""
+
+    def __init__(self, context: InvocationContext) -> None:
+        self.origin: dict[str, Any] = {
+            "invocation_id": context.invocation_id,
+            "author": _author(context),
+            "branch": context.branch,
+            "isolation_scope": context.isolation_scope,
+        }
+        self.step: StepView | None = None
+        self.is_whole = True
+
+    def begin(self) -> None:
+        self.step = active_step()
+
+    def end(self, responses: list[LlmResponse]) -> None:
+        self.is_whole = all(response.finish_reason in _GOOD_FINISHES for response in responses)
+
+
+class Session(Invocation):
     """What one run knows of the tool calls in one session."""
 
-    context: InvocationContext
-    failed = False
-    """An invocation has raised an error, which the agent may have caught."""
-
-    def __init__(self, calls: Calls, control: RunControl) -> None:
-        self._calls, self._control = calls, control
-        self._checked: set[str] = set()
-        self.invocations: set[str] = set()
-        self.task_agents: set[str] = set()
+    def __init__(self, policy: Policy, context: InvocationContext) -> None:
+        super().__init__(policy, lambda error: "max_turns" if isinstance(error, LlmCallsLimitExceededError) else None)
+        self._context = context
+        self._has_failed = False
+        """An invocation has raised an error, which the agent may have caught."""
+        self._invocations: set[str] = set()
+        self._task_agents: set[str] = set()
         """A call of one of these is no step: ADK hands the conversation over, and answers it when the task ends."""
+        self._replies: dict[tuple[object, ...], Reply] = {}
+        """The latest of each agent."""
 
-    def begin(self, name: str, call_id: str | None, context: InvocationContext) -> Call:
-        try_id = self._next_id(call_id)
-        if _checks_results(context):
-            self._checked.add(try_id)
-        return self._calls.begin(Asked(try_id, name or "", None), partial(self._history, context))
+    def follow(self, context: InvocationContext) -> None:
+        self._context = context
+
+    def starting(self, context: InvocationContext) -> None:
+        self._invocations.add(context.invocation_id)
+        self.keep_history(None)
+
+    def asking(self, context: InvocationContext, task_agents: Iterable[str]) -> Reply:
+        self._task_agents.update(task_agents)
+        reply = self._replies[_speaker(context)] = Reply(context)
+        return reply
+
+    def reply_in(self, context: InvocationContext) -> Reply:
+        """A call that goes on after a pause has none in this invocation."""
+        return self._replies.get(_speaker(context)) or Reply(context)
+
+    def call(self, name: str, call_id: str | None, context: InvocationContext) -> Call:
+        calls = (call for event in reversed(context.session.events) for call in event.get_function_calls())
+        asked = Asked(self._next_id(call_id), name, next((call.args for call in calls if call.id == call_id), None))
+        history = partial(_exchanges, context)
+        return self.begin(asked, history, checked=_checks_results(context), reply=self.reply_in(context))
+
+    def fail(self) -> None:
+        super().fail()
+        self._has_failed = True
 
     def correct(self, aborted: Event) -> None:
         """ADK says that each open call was aborted, even a finished one."""
@@ -46,24 +87,33 @@ class Session:
 
     async def mend(self) -> None:
         """ADK hides a call that has no result from the model, though it may have happened."""
-        if not self.failed and self._control.stop_reason in (None, "finish"):
+        if not self._has_failed and not self.is_stopping:
             return
-        self.failed, answered = False, set[str | None]()
-        for event in self.context.session.events[::-1]:
+        self._has_failed, answered = False, set[str | None]()
+        session = self._context.session
+        for event in session.events[::-1]:
             answered.update(response.id for response in event.get_function_responses())
-            calls = event.get_function_calls() if event.invocation_id in self.invocations else []
+            calls = event.get_function_calls() if event.invocation_id in self._invocations else []
             if parts := [self._answer(call) for call in calls if self._is_cut_off(call, event, call.id in answered)]:
                 origin = event.model_dump(include={"invocation_id", "author", "branch", "isolation_scope"})
-                results = Event(content=types.Content(role="user", parts=parts), **origin)
-                await self.context.session_service.append_event(self.context.session, results)
+                await self._append("user", parts, origin)
+        while self._replies:
+            _, reply = self._replies.popitem()
+            if text := self.cut_off_text(reply.step):
+                await self._append("model", [types.Part(text=text)], reply.origin)
+        self.keep_history(session.events.copy())
+
+    async def _append(self, role: str, parts: list[types.Part], origin: dict[str, Any]) -> None:
+        event = Event(content=types.Content(role=role, parts=parts), **origin)
+        await self._context.session_service.append_event(self._context.session, event)
 
     def _is_cut_off(self, call: types.FunctionCall, event: Event, answered: bool) -> bool:
         try_id = self._next_id(call.id)
-        was_tried = try_id in self._calls.tries
-        if call.name in self.task_agents:
+        was_tried = self.has_begun(try_id)
+        if call.name in self._task_agents:
             return False
         if call.id in (event.long_running_tool_ids or ()):  # If it returns nothing, it is answered later.
-            return was_tried and bool(self._calls.result(try_id).value)
+            return was_tried and bool(self.result(try_id).value)
         return was_tried or not answered
 
     def _answer(self, call: types.FunctionCall) -> types.Part:
@@ -71,24 +121,32 @@ class Session:
         return types.Part(function_response=types.FunctionResponse(id=call.id, name=call.name, response=response))
 
     def _truth(self, name: str | None, try_id: str) -> dict[str, Any]:
-        result = _DELEGATED if name in self.task_agents else self._calls.result(try_id)
-        return as_response(UNCHECKED if try_id in self._checked and not result.is_error else result)
+        return as_response(_DELEGATED if name in self._task_agents else self.result(try_id))
 
     def _next_id(self, call_id: str | None) -> str:
         """A paused call is run again under its id, as after a confirmation. For the ledger that is a new call."""
-        return f"{call_id}#{sum(response.id == call_id for _, response in self._responses())}"
+        responses = (each for event in self._context.session.events for each in event.get_function_responses())
+        return f"{call_id}#{sum(response.id == call_id for response in responses)}"
 
-    def _responses(self) -> list[tuple[Event, types.FunctionResponse]]:
-        events = self.context.session.events.copy()
-        return [(event, response) for event in events for response in event.get_function_responses()]
 
-    def _history(self, context: InvocationContext) -> Iterator[Asked | Answered]:
-        earlier = Counter[str | None]()
-        for event, response in self._responses():
+def _exchanges(context: InvocationContext) -> Iterator[Asked | Answered]:
+    arguments, earlier = dict[str | None, Any](), Counter[str | None]()
+    for event in context.session.events.copy():
+        arguments.update((call.id, call.args) for call in event.get_function_calls())
+        for response in event.get_function_responses():
             if _is_shown(event, context):
-                yield Asked(try_id := f"{response.id}#{earlier[response.id]}", response.name or "", None)
-                yield Answered(try_id, (response.response or {}).get("error"))
+                try_id = f"{response.id}#{earlier[response.id]}"
+                yield Asked(try_id, response.name or "", arguments.get(response.id))
+                yield Answered(try_id, response.response, "error" in (response.response or ()))
             earlier[response.id] += 1
+
+
+def _author(context: InvocationContext) -> str:
+    return context.agent.name if context.agent else ""
+
+
+def _speaker(context: InvocationContext) -> tuple[object, ...]:
+    return context.invocation_id, context.branch, _author(context)
 
 
 def _is_shown(event: Event, context: InvocationContext) -> bool:

@@ -5,9 +5,10 @@ A tool is shared between calls, so each call changes a copy of it.
 
 from __future__ import annotations
 
-import inspect
+from collections.abc import Iterator
 from copy import copy
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
@@ -16,11 +17,12 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.function_tool import FunctionTool
 
-from agentfsm.extension import yields
+from agentfsm.extension import context_object, declaration_of, function_name, yields
 from agentfsm.integrations.core import Call
-from agentfsm.integrations.core.framework import awaitable
+from agentfsm.integrations.core.functions import awaitable
+from agentfsm.integrations.core.seams import Method
+from agentfsm.integrations.google_adk import private
 from agentfsm.integrations.google_adk.remote import is_mcp, mcp_tool, open_api_tool
-from agentfsm.integrations.google_adk.seam import Method
 
 _STEERING = {
     "transfer_to_agent",
@@ -33,31 +35,53 @@ _STEERING = {
 """ADK's own tools that only steer the invocation."""
 
 
+context_object(Context, lambda context: (context.user_id, context.state.to_dict()))
+
+
 async def run_tool(call: Call, method: Method, tool: BaseTool, args: Any, context: Context, is_write: bool) -> Any:
     run = partial(method, args=args, tool_context=context)
-    function, read_only = getattr(tool, "func", None), _changes_nothing_itself(tool)
-    if isinstance(tool, FunctionTool) and _is_adks(method) and not yields(function):
-        stepped = copy(tool)
-        stepped.func = awaitable(call, _taken(tool.func, args), function=function, read_only=read_only)
-        return await run(stepped)
+    function, read_only = function_of(tool), changes_nothing_itself(tool)
+    if function is not None and _is_adks(method) and not yields(function):
+        step = awaitable(call, function=function, read_only=read_only)
+        if isinstance(tool, private.NodeTool):
+            return await run(private.with_function(tool, step))
+        if isinstance(tool, FunctionTool):
+            stepped = copy(tool)
+            stepped.func = step
+            return await run(stepped)
     if is_mcp(tool):
         return await run(mcp_tool(tool, call, is_write))
-    if is_write:
-        tool = open_api_tool(tool)
-    return await call.run(partial(run, tool), args, function=function, read_only=read_only)
+    if is_write and isinstance(tool, private.NodeTool):
+        _refuse_hidden_retries(tool)
+    invoke = partial(run, open_api_tool(tool) if is_write else tool)
+    arguments = {**args, "tool_context": context}
+    return await call.run(invoke, arguments, function=function or MethodType(method, tool), read_only=read_only)
 
 
-def _taken(function: Any, args: dict[str, Any]) -> dict[str, Any]:
-    """ADK drops an argument that the function doesn't take, so it must not tell one write from another."""
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:
-        return args
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in args.items() if takes_any or name in parameters}
+def function_of(tool: BaseTool) -> Any:
+    return private.function_of(tool.node) if isinstance(tool, private.NodeTool) else getattr(tool, "func", None)
 
 
-def _changes_nothing_itself(tool: BaseTool) -> bool:
+def _refuse_hidden_retries(tool: private.NodeTool) -> None:
+    for node in private.nodes_in(tool.node):
+        function = private.function_of(node)
+        if function is not None and node.retry_config is not None and declaration_of(function) is None:
+            raise ValueError(
+                f"{tool.name} is a write, and ADK would retry its node {node.name} where no step sees it. Decorate "
+                "that node's function with fsm.write or fsm.read, or take its retry_config off."
+            )
+
+
+def tool_names(agent: Any) -> Iterator[str]:
+    """Of an agent or a workflow and all below it, as far as they are known without asking a toolset."""
+    for node in private.nodes_in(agent):
+        tools = getattr(node, "tools", ())
+        yield from (getattr(tool, "name", None) or function_name(tool) for tool in tools)
+        for below in (*getattr(node, "sub_agents", ()), *(tool.agent for tool in tools if isinstance(tool, AgentTool))):
+            yield from tool_names(below)
+
+
+def changes_nothing_itself(tool: BaseTool) -> bool:
     if isinstance(tool, AgentTool):
         return tool.include_plugins and _only_takes_steps(tool.agent)
     return tool.name in _STEERING and _is_adks(getattr(tool, "func", type(tool)))

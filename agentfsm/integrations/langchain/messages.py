@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, InvalidToolCall, ToolCall, ToolMessage
-from langgraph.prebuilt.tool_node import msg_content_output
 from langgraph.types import Command
 
 from agentfsm.integrations.core import Answered, Asked, Result
+from agentfsm.integrations.langchain.private import as_content
 
 
 class WithArtifact(NamedTuple):
@@ -23,7 +23,7 @@ def tool_message(reply: AIMessage | None, call: ToolCall | InvalidToolCall, resu
     content, artifact = result.value if isinstance(result.value, WithArtifact) else (result.value, None)
     if (own := message_in(content, call)) is not None:
         return own.model_copy(update={"id": result_id(reply, call), "name": own.name or call["name"]})
-    shown: Any = msg_content_output(content)
+    shown: Any = as_content(content)
     return ToolMessage(
         shown,
         artifact=artifact,
@@ -77,10 +77,3 @@ def exchanges(messages: Sequence[Any]) -> Iterator[Asked | Answered]:
             yield from (Asked(call["id"], call["name"], call["args"]) for call in message.tool_calls)
         elif isinstance(message, ToolMessage):
             yield Answered(message.tool_call_id, message.content, message.status == "error")
-
-
-def cut_off(reply: AIMessage) -> bool:
-    """LangChain completes the JSON of a streamed call, so `"cents": 5` would be sent for `"cents": 500`."""
-    metadata = reply.response_metadata
-    reason = metadata.get("finish_reason") or metadata.get("stop_reason") or metadata.get("status")
-    return str(reason).lower() in ("length", "max_tokens", "content_filter", "incomplete")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,11 +14,17 @@ from langchain_core.messages import AIMessage
 from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.tracers.context import register_configure_hook
 
-from agentfsm import Refused, Usage
+from agentfsm import Refused
 from agentfsm.extension import active_step, hearing
-from agentfsm.integrations.langchain.messages import last_reply
+from agentfsm.integrations.core import CUT_OFF
+from agentfsm.integrations.core.seams import setting
+from agentfsm.integrations.langchain.messages import last_reply, messages_of
 from agentfsm.integrations.langchain.threads import Thread
-from agentfsm.providers import as_usage
+
+_FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+_GOOD_FINISH = re.compile(r"(stop|stop_sequence|end_turn|eos|eos_token|completed?|tool_calls?|tool_use|function_call)+")
+"""Where two chunks of a stream give the reason, LangChain joins them."""
+_BROKEN_OFF = "agentfsm_broken_off"
 
 
 class _Listener(BaseCallbackHandler):
@@ -28,52 +35,91 @@ class _Listener(BaseCallbackHandler):
 
     def __init__(self) -> None:
         self._hear, self._step = hearing(), active_step()
+        self._arguments: dict[object, str] = {}
 
     def on_chat_model_start(self, *_: Any, **__: Any) -> None:
         # No cancel reaches a thread, where middleware inside the step may be retrying.
         if self._step is not None and self._step.interrupted:
             raise Refused
+        self._arguments.clear()
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, **_: Any) -> None:
         self._hear(token if chunk is None else chunk.text)
+        for piece in getattr(getattr(chunk, "message", None), "tool_call_chunks", ()):
+            call = object() if piece["index"] is None else piece["index"]
+            self._arguments[call] = self._arguments.get(call, "") + (piece["args"] or "")
+
+    def heard_whole_calls(self) -> bool:
+        try:
+            return all(json.loads(text) is not None for text in self._arguments.values())
+        except (ValueError, RecursionError):
+            return False
 
 
 _LISTENER: ContextVar[BaseCallbackHandler | None] = ContextVar("agentfsm.listener", default=None)
 register_configure_hook(_LISTENER, inheritable=True)
 
 
-@contextmanager
-def _listening() -> Iterator[None]:
-    token = _LISTENER.set(_Listener())
-    try:
-        yield
-    finally:
-        _LISTENER.reset(token)
+async def ask(handler: Callable[[Any], Awaitable[Any]], request: Any, thread: Thread, **_: str) -> Any:
+    thread.listen()
+    with setting(_LISTENER, listener := _Listener()):
+        return _heard(await handler(request), listener, thread)
 
 
-async def ask(handler: Callable[[Any], Awaitable[Any]], request: Any, thread: Thread) -> Any:
-    with _listening():
-        thread.asked(_reply(response := await handler(request)))
+def ask_sync(handler: Callable[[Any], Any], request: Any, thread: Thread, **_: str) -> Any:
+    thread.listen()
+    with setting(_LISTENER, listener := _Listener()):
+        return _heard(handler(request), listener, thread)
+
+
+def _heard(response: Any, listener: _Listener, thread: Thread) -> Any:
+    reply = _reply(response)
+    if reply.tool_calls and _finish(reply) is None and not listener.heard_whole_calls():
+        reply.response_metadata[_BROKEN_OFF] = True  # In the message, since another run may resume from it.
+    thread.replied(reply)
     return response
 
 
-def ask_sync(handler: Callable[[Any], Any], request: Any, thread: Thread) -> Any:
-    with _listening():
-        thread.asked(_reply(response := handler(request)))
-    return response
+def is_whole(reply: AIMessage) -> bool:
+    """LangChain completes the JSON of a streamed call, so `"cents": 5` would be sent for `"cents": 500`."""
+    finish = _finish(reply)
+    return _BROKEN_OFF not in reply.response_metadata if finish is None else bool(_GOOD_FINISH.fullmatch(finish))
 
 
-def answered(request: Any, thread: Thread) -> Any:
+def _finish(reply: AIMessage) -> str | None:
+    return next((str(reason).lower() for key in _FINISH_KEYS if (reason := reply.response_metadata.get(key))), None)
+
+
+def prepared(request: Any, thread: Thread) -> Any:
+    """`request` is middleware's, or what a chat model takes."""
     if isinstance(request, ModelRequest):
-        return request.override(messages=thread.answered(request.messages))
-    if isinstance(request, ChatPromptValue):
-        return thread.answered(request.messages)
-    return thread.answered(request) if isinstance(request, list) else request
+        thread.asking(messages_of(request.state))
+        return request.override(messages=_valid(request.messages, thread))
+    messages = request.messages if isinstance(request, ChatPromptValue) else request
+    if not isinstance(messages, list):
+        return request
+    thread.asking(messages)
+    return _valid(messages, thread)
+
+
+def _valid(messages: Sequence[Any], thread: Thread) -> list[Any]:
+    """A graph that is resumed asks for a reply again, and must not have the model go on from the one that broke off."""
+    is_resumed = bool(messages) and isinstance(messages[-1], AIMessage) and messages[-1].text.endswith(CUT_OFF)
+    return thread.answered(messages[:-1] if is_resumed else messages)
 
 
 def _reply(response: Any) -> AIMessage:
     return last_reply(response.result if isinstance(response, ModelResponse) else [response])[0] or AIMessage("")
 
 
-def usage(response: Any) -> Usage | None:
-    return as_usage(_reply(response).usage_metadata)
+def described(request: Any) -> dict[str, str]:
+    """For spans. Each provider's models are in a package that is named after it."""
+    package = type(request.model).__module__.partition(".")[0] if isinstance(request, ModelRequest) else ""
+    if not package.startswith("langchain_") or package == "langchain_core":
+        return {}
+    name = getattr(request.model, "model_name", None) or getattr(request.model, "model", None)
+    return {"provider": package.removeprefix("langchain_"), **({"model": name} if isinstance(name, str) else {})}
+
+
+def usage(response: Any) -> Any:
+    return _reply(response).usage_metadata

@@ -1,75 +1,108 @@
-"""Keeps the history of a LangGraph thread true. A graph that is stopped leaves its last tool calls unanswered."""
+"""Keeps the history of a LangGraph thread true. A graph that is stopped leaves its last tool calls unanswered.
+
+The checkpoint is mended as the graph's call ends, while its saver is sure to be open.
+"""
 
 from __future__ import annotations
 
 from asyncio import Event
 from collections.abc import Sequence
 from typing import Any
-from uuid import NAMESPACE_OID, uuid5
+from uuid import NAMESPACE_OID, uuid4, uuid5
 
+from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
+from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
-from langgraph.constants import CONFIG_KEY_CHECKPOINTER
+from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError, ParentCommand
 from langgraph.types import Command
 
-from agentfsm import Run
-from agentfsm.extension import RunControl
-from agentfsm.integrations.core import NEVER_STARTED, Policy, Result
-from agentfsm.integrations.core.framework import Calls
-from agentfsm.integrations.langchain.messages import answers, last_reply, messages_of, parts, tool_message
+from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED, Invocation, Policy, Result
+from agentfsm.integrations.langchain.messages import answers, last_reply, message_in, messages_of, parts, tool_message
+from agentfsm.integrations.langchain.private import CHECKPOINTER, NO_TASK
 
 NO_RECORD = Result("There is no record of what became of this call. It may have happened.", True)
 UNREADABLE = Result("This call was not made, because its arguments are not valid JSON.", True)
 
-_NO_TASK = "00000000-0000-0000-0000-000000000000"
-"""LangGraph keeps a `Command(update=...)` under this task id. It applies that to the state that it reads, resumes or
-adds a new turn to, through the graph's own reducer."""
+_TRIGGERS = {
+    GraphRecursionError: "max_turns",
+    ModelCallLimitExceededError: "max_turns",
+    ToolCallLimitExceededError: "budget",
+    GraphDrained: "cancel",
+}
+_ORDINARY_ENDS = (StopIteration, StopAsyncIteration, GeneratorExit, GraphInterrupt, ParentCommand)
 
-_OPEN: dict[tuple[Run, int, Any, str], Thread] = {}
+_Writes = dict[str, list[tuple[str, Any]]]
+"""What to store with a checkpoint, by the id of its task."""
 
 
-class Thread:
-    """What one run knows of the tool calls in one thread."""
+class Thread(Invocation):
+    """What one call of a graph knows of its messages. `config` is that of one of its nodes."""
 
-    unanswered = False
-    """A tool call has raised an error or an interrupt, so the graph may return with its siblings' results unsaved."""
-
-    def __init__(self, policy: Policy, saver: Any = None, config: Any = None) -> None:
-        self.calls = Calls(policy)
-        self.outputs: dict[str | None, Any] = {}
-        self.served: dict[str, list[Event]] = {}
-        """For each task of the graph, the ends of its tool calls."""
-        self.waiting: set[str | None] = set()
-        """The calls that wait at an interrupt. They stay open if the graph returns."""
-        self._asked: set[str | None] = set()
-        self.state_at: tuple[str, Sequence[Any]] = ("", ())
-        """A checkpoint's id, and the messages that its tools were given."""
-        self._control = RunControl(policy.run())
-        self._saver: BaseCheckpointSaver[Any] = saver
-        self._config: RunnableConfig = config
-
-    @classmethod
-    def of(cls, policy: Policy, config: RunnableConfig | None, *, sync: bool) -> Thread:
-        """For the node that has this config."""
+    def __init__(self, policy: Policy, config: RunnableConfig | None, *, appends: bool) -> None:
+        """`appends` says that the graph's state has `messages`, with a reducer."""
+        super().__init__(policy, lambda error: _TRIGGERS.get(type(error)))
+        self._appends = appends
+        self._saver: BaseCheckpointSaver[Any] | None = None
+        self._config: RunnableConfig = {}
         where = (config or {}).get("configurable", {})
-        if not isinstance(saver := where.get(CONFIG_KEY_CHECKPOINTER), BaseCheckpointSaver):
-            return cls(policy)
-        run, graph = policy.run(), where["checkpoint_ns"].rpartition("|")[0]
-        key = run, id(saver), where["thread_id"], graph
-        new = cls(policy, saver, {"configurable": {"thread_id": where["thread_id"], "checkpoint_ns": graph}})
-        if (thread := _OPEN.setdefault(key, new)) is new:
-            run.on_dispose(lambda: _OPEN.pop(key)._mend_sync() if sync else _OPEN.pop(key)._mend())
-        return thread
+        if isinstance(where.get(CHECKPOINTER), BaseCheckpointSaver):
+            graph = where["checkpoint_ns"].rpartition("|")[0]
+            self._saver = where[CHECKPOINTER]
+            self._config = {"configurable": {"thread_id": where["thread_id"], "checkpoint_ns": graph}}
+        self._messages: Sequence[Any] = ()
+        """The latest that a model or a tool was given, with the model's reply."""
+        self._state_at: tuple[str, Sequence[Any]] = ("", ())
+        """A checkpoint's id, and the messages that its tools were given."""
+        self._asked: set[str | None] = set()
+        self._replies: dict[str | None, object] = {}
+        self._outputs: dict[str | None, Any] = {}
+        """What has come through all the middleware."""
+        self._raised: dict[str | None, bool] = {}
+        """For each call that has raised, whether it waits at an interrupt. Its siblings' results may be unsaved."""
+        self._served: dict[str, list[Event]] = {}
+        self._end: BaseException | None = None
+        self._mended_at: str | None = None
+        self._doubts: set[str | None] = set()
+        """The calls that the mended checkpoint says may have happened."""
 
-    def asked(self, reply: AIMessage) -> None:
-        for call in reply.tool_calls:  # Some models use the same ids in each reply.
+    # What the guard tells it
+
+    def asking(self, messages: Sequence[Any]) -> None:
+        self._messages = messages
+
+    def replied(self, reply: AIMessage) -> None:
+        self._messages = [*self._messages, reply]
+        for call in reply.tool_calls:
             self._asked.add(call["id"])
-            self.calls.tries[call["id"]] = []
-            self.outputs.pop(call["id"], None)
+            self.forget(call["id"])
+            self._outputs.pop(call["id"], None)
+
+    def serving(self, call: ToolCall, messages: Sequence[Any], checkpoint_id: str) -> None:
+        self._messages, self._state_at = messages, (checkpoint_id, messages)
+        self._raised.pop(call["id"], None)
+        self._outputs.pop(call["id"], None)
+
+    def raised(self, call: ToolCall, error: Exception) -> None:
+        self._raised[call["id"]] = isinstance(error, GraphInterrupt)
+
+    def answered_with(self, call: ToolCall, output: Any) -> None:
+        if message_in(output, call) is not None:
+            self._outputs[call["id"]] = output
+
+    def token_of(self, reply: AIMessage | None) -> object:
+        """One object for the calls of a reply, whose tasks may each have a copy of it."""
+        return self._replies.setdefault(reply.id, object()) if reply is not None and reply.id else reply
+
+    def ends_in_task(self, task: str) -> list[Event]:
+        """The ends of the tool calls of one task of the graph."""
+        return self._served.setdefault(task, [])
+
+    # What it tells the guard
 
     def answered(self, messages: Sequence[Any]) -> list[Any]:
-        """For the model: one result for each call, even if the checkpoint couldn't be mended, as after a crash."""
+        """One result for each call, even if the checkpoint couldn't be mended, as after a crash."""
         valid: list[Any] = []
         reply, results = None, dict[str | None, Any]()
         for message in (*messages, None):
@@ -78,7 +111,8 @@ class Thread:
                 continue
             if reply is not None:
                 valid += results.values()
-                valid += [self._message(reply, call) for call in reply.tool_calls if call["id"] not in results]
+                missing = [call for call in reply.tool_calls if call["id"] not in results]
+                valid += [tool_message(reply, call, self._result(call)) for call in missing]
                 unreadable = [call for call in reply.invalid_tool_calls if call["id"] and call["id"] not in results]
                 valid += [tool_message(reply, call, UNREADABLE) for call in unreadable]
             reply, results = message if isinstance(message, AIMessage) else None, {}
@@ -93,52 +127,104 @@ class Thread:
         return _kept(self._saver.get_tuple(self._config) if self._saver else None, message)
 
     def _result(self, call: ToolCall) -> Result:
-        if call["id"] in self.outputs:
-            return Result(self.outputs[call["id"]])
-        result = self.calls.result(call["id"])
-        # An earlier run may have started it.
+        if call["id"] in self._outputs:
+            return Result(self._outputs[call["id"]])
+        result = self.result(call["id"])
+        # An earlier call of the graph may have started it.
         return NO_RECORD if result is NEVER_STARTED and call["id"] not in self._asked else result
 
-    def _message(self, reply: AIMessage, call: ToolCall) -> ToolMessage:
-        return tool_message(reply, call, self._result(call))
+    # Mending
+
+    async def end(self, how: BaseException) -> None:
+        """`how` is what the graph's stream has ended with."""
+        if self._take_end(how):
+            await self.settle()
+            await self._mend()
+
+    def end_sync(self, how: BaseException) -> None:
+        if self._take_end(how):
+            self._mend_sync()
+
+    async def dispose(self) -> None:
+        if self._has_news():
+            await self._mend()
+
+    def dispose_sync(self) -> None:
+        if self._has_news():
+            self._mend_sync()
+
+    def _take_end(self, how: BaseException) -> bool:
+        """Whether there is anything to mend."""
+        if self._end is not None:
+            return False
+        self._end = how
+        if self._is_cut_short:
+            self.fail()
+        return self._is_cut_short or bool(self._raised)
 
     @property
-    def _finished(self) -> bool:
-        return self._control.stop_reason == "finish"
+    def _is_cut_short(self) -> bool:
+        return self.is_stopping or not isinstance(self._end or GeneratorExit(), _ORDINARY_ENDS)
+
+    def _has_news(self) -> bool:
+        """For the end of the run: the graph would not unwind, its reader has left it, or a write has answered late."""
+        if self._mended_at is not None:
+            return any(self.result(id) is not MAY_HAVE_HAPPENED for id in self._doubts)
+        is_whole = isinstance(self._end, StopIteration | StopAsyncIteration)
+        return not is_whole and (self._is_cut_short or bool(self._raised))
 
     async def _mend(self) -> None:
-        if (self.unanswered or not self._finished) and (saved := await self._saver.aget_tuple(self._config)):
-            for task, writes in self._writes(saved).items():
-                await self._saver.aput_writes(saved.config, writes, task)
+        saved = await self._saver.aget_tuple(self._config) if self._saver else None
+        for task, writes in self._writes(saved).items():
+            assert self._saver is not None and saved is not None
+            await self._saver.aput_writes(saved.config, writes, task)
 
     def _mend_sync(self) -> None:
-        if (self.unanswered or not self._finished) and (saved := self._saver.get_tuple(self._config)):
-            for task, writes in self._writes(saved).items():
-                self._saver.put_writes(saved.config, writes, task)
+        saved = self._saver.get_tuple(self._config) if self._saver else None
+        for task, writes in self._writes(saved).items():
+            assert self._saver is not None and saved is not None
+            self._saver.put_writes(saved.config, writes, task)
 
-    def _writes(self, saved: CheckpointTuple) -> dict[str, list[tuple[str, Any]]]:
-        """By the id of their task."""
-        checkpoint_id, messages = self.state_at
+    def _writes(self, saved: CheckpointTuple | None) -> _Writes:
+        text = self.cut_off_text()
+        cut_off = [AIMessage(text, id=str(uuid4()))] if text else []
+        if self._is_cut_short:
+            self.keep_history([*self.answered(self._messages), *cut_off])
+        if saved is None or self._mended_at not in (None, saved.checkpoint["id"]):
+            return {}
+        results, writes = self._results(saved)
+        added = [*results, *(cut_off if self._appends and self._mended_at is None else ())]
+        self._mended_at = saved.checkpoint["id"]
+        # Writes are stored by their position, and none is overwritten.
+        earlier = [(channel, value) for task, channel, value in saved.pending_writes or () if task == NO_TASK]
+        return {**writes, NO_TASK: [*earlier, ("messages", added)]} if added else {}
+
+    def _results(self, saved: CheckpointTuple) -> tuple[list[ToolMessage], _Writes]:
+        """The messages that the checkpoint lacks, and what keeps finished calls from running again on a resume."""
+        checkpoint_id, messages = self._state_at
         tools_began = checkpoint_id == saved.checkpoint["id"]
         reply, after = last_reply(messages if tools_began else messages_of(saved.checkpoint["channel_values"]))
         if reply is None or not all(isinstance(message, ToolMessage) for message in after):
-            return {}
+            return [], {}
         told = {each.tool_call_id: each for each in after}
-        writes: dict[str, list[tuple[str, Any]]] = {}
-        results = []
+        results, writes = [], _Writes()
         for call in reply.tool_calls:
             result, before = self._result(call), told.get(call["id"])
+            if self._mended_at is not None and (call["id"] not in self._doubts or result is MAY_HAVE_HAPPENED):
+                continue
             if before is not None and (result is NO_RECORD or before.status == "success" or not tools_began):
-                continue  # This run has no news of it.
-            if self._finished and (call["id"] in self.waiting or result is NO_RECORD or result is NEVER_STARTED):
+                continue  # This call of the graph has no news of it.
+            if not self._is_cut_short and (
+                self._raised.get(call["id"]) or result is NO_RECORD or result is NEVER_STARTED
+            ):
                 continue  # The graph waits at an interrupt.
             results.append(message := tool_message(reply, call, result))
+            if result is MAY_HAVE_HAPPENED:
+                self._doubts.add(call["id"])
             if not result.is_error:  # The rest of a command is for the graph to apply, if it is resumed.
                 commands = any(isinstance(each, Command) for each in parts(result.value))
                 writes[_keeper(message)] = [("agentfsm", result.value if commands else message)]
-        # Writes are stored by their position, and none is overwritten.
-        earlier = [(channel, value) for task, channel, value in saved.pending_writes or () if task == _NO_TASK]
-        return {**writes, _NO_TASK: [*earlier, ("messages", results)]} if results else {}
+        return results, writes
 
 
 def _keeper(message: ToolMessage) -> str:

@@ -13,10 +13,10 @@ from langchain.agents.middleware import ToolCallRequest
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt, ParentCommand
 
-from agentfsm.integrations.core import ORDINARY_ERRORS, Asked, Call, Result
+from agentfsm.integrations.core import NOT_WHOLE, ORDINARY_ERRORS, Asked, Call, Policy, Result
+from agentfsm.integrations.langchain.arguments import arguments_of
 from agentfsm.integrations.langchain.messages import (
     WithArtifact,
-    cut_off,
     exchanges,
     last_reply,
     message_in,
@@ -24,7 +24,10 @@ from agentfsm.integrations.langchain.messages import (
     result_id,
     tool_message,
 )
+from agentfsm.integrations.langchain.models import is_whole
 from agentfsm.integrations.langchain.threads import Thread
+
+_MCP_ADAPTERS = ("langchain.mcp", "langchain_mcp_adapters")
 
 
 @dataclass
@@ -40,23 +43,24 @@ class _Request(ToolCallRequest):
 class Serving:
     """One try at a tool call."""
 
-    def __init__(self, request: ToolCallRequest, thread: Thread) -> None:
+    def __init__(self, request: ToolCallRequest, thread: Thread, policy: Policy, *, checked: bool) -> None:
         self._request, self._thread, self._asked = request, thread, request.tool_call
+        self._policy, self._checked = policy, checked
         self._messages = messages_of(request.state)
         self._reply, after = last_reply(self._messages)
         self._id = result_id(self._reply, self._asked)
-        self._calls: list[Call] = []
+        self._tries: list[tuple[BaseTool, Call]] = []
         self._output: Any = None
-        self._task = ""
-        if (info := request.runtime.execution_info) is not None:
-            thread.state_at, self._task = (info.checkpoint_id, self._messages), info.task_id
+        info = request.runtime.execution_info
+        self._task = info.task_id if info else ""
+        thread.serving(self._asked, self._messages, info.checkpoint_id if info else "")
         self._left = next((each for each in after if self._id and getattr(each, "id", None) == self._id), None)
         """What a stop has said of it, if the graph has been resumed."""
-        if self._reply is not None and cut_off(self._reply) and self._reply.tool_calls[-1:] == [self._asked]:
-            self._tell(f"{self._asked['name']} was not called: the reply was cut off before this call was complete.")
+        if self._reply is not None and not is_whole(self._reply):
+            self._tell(NOT_WHOLE.text)
 
     async def serve(self, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
-        siblings = self._thread.served.setdefault(self._task, [])
+        siblings = self._thread.ends_in_task(self._task)
         siblings.append(served := Event())
         try:
             with self._answering():
@@ -83,44 +87,40 @@ class Serving:
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
-        thread, call_id = self._thread, self._asked["id"]
-        thread.waiting.discard(call_id)
-        thread.outputs.pop(call_id, None)
         try:
             yield
         except ORDINARY_ERRORS as error:
             self._tell(str(error))
         except CancelledError:
-            for call in self._calls:
-                call.result()  # A sync tool's thread can't tell that the graph has left.
+            for _, call in self._tries:
+                call.leave()  # A sync tool's thread can't tell that the graph has left.
             raise
         except Exception as error:
-            thread.unanswered = True
-            if isinstance(error, GraphInterrupt):
-                thread.waiting.add(call_id)
+            self._thread.raised(self._asked, error)
             raise
         if (message := message_in(self._output, self._asked)) is not None:
             message.id = self._id or message.id
-            thread.outputs[call_id] = self._output
 
     def _tell(self, text: str) -> None:
         self._output = tool_message(self._reply, self._asked, Result(text, True))
 
     def _guarded(self, request: ToolCallRequest) -> ToolCallRequest:
         self._request, tool = request, request.tool
-        if tool is not None and getattr(tool._run, "serving", None) is not self:
-            asked = Asked(self._asked["id"], request.tool_call["name"], self._asked["args"])
-            self._calls.append(self._thread.calls.begin(asked, partial(exchanges, self._messages)))
-            tool = self._with_step(tool, self._calls[-1])
+        if tool is not None and not any(tool is stepped for stepped, _ in self._tries):
+            call = self._thread.begin(
+                Asked(self._asked["id"], self._asked["name"], self._asked["args"]),
+                partial(exchanges, self._messages),
+                name=request.tool_call["name"],
+                checked=self._checked,
+                reply=self._thread.token_of(self._reply),
+                policy=self._policy,
+            )
+            self._tries.append((tool := self._with_step(tool, call), call))
         values = {field.name: getattr(request, field.name) for field in fields(ToolCallRequest)}
         return _Request(**{**values, "tool": tool}, guard=self._guarded)
 
     def _with_step(self, tool: BaseTool, call: Call) -> BaseTool:
         """A copy whose `_run` and `_arun`, which each kind of tool defines, are steps around the original's."""
-
-        def arguments(validated: dict[str, Any]) -> dict[str, Any]:
-            given = tool._filter_injected_args(self._request.tool_call["args"])
-            return {name: validated.get(name, value) for name, value in given.items()}
 
         def shaped(value: Any) -> Any:
             """Applied to what the step returns as well: a result from the ledger or a lookup has lost its form."""
@@ -136,7 +136,8 @@ class Serving:
                 except ParentCommand as raised:  # This is how a graph inside the tool returns a command to ours.
                     return shaped(raised.args[0])
 
-            return shaped(call.run_sync(invoke, arguments(kwargs), function=getattr(tool, "func", tool._run)))
+            function = getattr(tool, "func", None) or tool._run
+            return shaped(call.run_sync(invoke, arguments_of(function, args, kwargs, self._request), function=function))
 
         @wraps(tool._arun)
         async def arun(*args: Any, **kwargs: Any) -> Any:
@@ -146,8 +147,19 @@ class Serving:
                 except ParentCommand as raised:
                     return shaped(raised.args[0])
 
-            return shaped(await call.run(invoke, arguments(kwargs), function=getattr(tool, "coroutine", tool._arun)))
+            function = getattr(tool, "coroutine", None) or tool._arun
+            arguments = arguments_of(function, args, kwargs, self._request)
+            if getattr(function, "__module__", "").startswith(_MCP_ADAPTERS):
+                return shaped(await self._over_mcp(tool, call, invoke, arguments))
+            return shaped(await call.run(invoke, arguments, function=function))
 
-        vars(run)["serving"] = self
         own_arun = {} if type(tool)._arun is BaseTool._arun else {"_arun": arun}
         return tool.model_copy(update={"_run": run, **own_arun})
+
+    async def _over_mcp(self, tool: BaseTool, call: Call, invoke: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        from agentfsm.integrations.core.mcp_sessions import send_write
+
+        if self._policy.is_write(call.name) and isinstance(tool.args_schema, dict):
+            invoke = partial(send_write, invoke, tool.name, tool.args_schema, self._request.tool_call["args"])
+        server = (tool.metadata or {}).get("mcp", {}).get("server", {})
+        return await call.run(invoke, arguments, origin=server.get("name", "mcp"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, cast
 
 from agents import Agent
 from agents.mcp import MCPServer
@@ -31,5 +31,5 @@ def guard(agent: A, /, *, trusted: Iterable[MCPServer] = (), **declarations: Unp
         raise TypeError(f"trusted= takes a list of the agent's MCP servers, not {trusted!r}.")
     policy = Policy("openai_agents.guard(agent, {})", "await fsm.Run().execute(Runner.run, agent, ...)", **declarations)
     install_runner()
-    guarded = vars(agent)[STANDS_FOR] = Guard(policy, servers).copy(agent)
-    return guarded
+    guarded = vars(agent)[STANDS_FOR] = Guard(agent, policy, servers).root
+    return cast(A, guarded)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from agents import Model, ModelProvider, ModelResponse
+from agents import Model, ModelProvider, ModelResponse, OpenAIChatCompletionsModel, OpenAIResponsesModel
 
+from agentfsm.extension import is_unguarded
 from agentfsm.integrations.core import Policy
+from agentfsm.integrations.openai_agents.private import StandInModel
+from agentfsm.integrations.openai_agents.tools import name_of
 from agentfsm.integrations.openai_agents.turns import current_turns
+
+_POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
+"""The parameters of a model's two methods that the SDK may give by position."""
 
 
 class Models:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, tool_names: Callable[[], Iterable[str]]) -> None:
+        """`tool_names` gives those of all the agents that are guarded together."""
+        self._policy, self._tool_names = policy, tool_names
         self.respond = policy.model(_respond, usage=_usage)
         self.stream = policy.model(_stream)
 
@@ -22,13 +32,22 @@ class Models:
             return model
         return _GuardedModel(model, self)
 
+    def prepared(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """The model's call, which begins a turn."""
+        request = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
+        current_turns().asking(request["input"])
+        self._policy.check_names(chain(map(name_of, request["tools"]), self._tool_names()))
+        return partial(method, *args, **kwargs)
 
-async def _respond(model: Model, /, *args: Any, **kwargs: Any) -> ModelResponse:
-    return await model.get_response(*args, **kwargs)
+
+async def _respond(ask: Callable[[], Any], **_: str) -> Any:
+    current_turns().next_reply()
+    return await ask()
 
 
-async def _stream(model: Model, /, *args: Any, **kwargs: Any) -> Any:
-    return model.stream_response(*args, **kwargs)
+async def _stream(ask: Callable[[], Any], **_: str) -> Any:
+    current_turns().next_reply()
+    return ask()
 
 
 def _usage(response: ModelResponse) -> Any:
@@ -37,7 +56,7 @@ def _usage(response: ModelResponse) -> Any:
     return usage if usage.input_tokens or usage.output_tokens else None
 
 
-class _GuardedModel:
+class _GuardedModel(StandInModel):
     """Passes for the model in all else, since the SDK treats some kinds of model specially."""
 
     def __init__(self, model: Model, models: Models) -> None:
@@ -50,33 +69,35 @@ class _GuardedModel:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def _reports_dispatch(self, *, stream: bool) -> bool:
-        """The model would report as itself, where the SDK listens for this stand-in."""
-        return False
-
-    async def get_response(self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any) -> ModelResponse:
-        turns = current_turns()
-        turns.begin(input)
-        response = await self._models.respond(
-            self._model, *args, system_instructions=system_instructions, input=input, **kwargs
-        )
-        turns.reply = response.output
+    async def get_response(self, *args: Any, **kwargs: Any) -> Any:
+        if is_unguarded():
+            return await self._model.get_response(*args, **kwargs)
+        ask = self._models.prepared(self._model.get_response, *args, **kwargs)
+        response = await self._models.respond(ask, **_described(self._model))
+        current_turns().replied(response.output)
         return response
 
-    async def stream_response(
-        self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any
-    ) -> AsyncIterator[Any]:
-        turns = current_turns()
-        turns.begin(input)
-        events = await self._models.stream(self._model, system_instructions, input, *args, **kwargs)
+    def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        return self._model.stream_response(*args, **kwargs) if is_unguarded() else self._events(*args, **kwargs)
+
+    async def _events(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        turns, ask = current_turns(), self._models.prepared(self._model.stream_response, *args, **kwargs)
+        events = await self._models.stream(ask, **_described(self._model))
         try:
             async for event in events:
                 if event.type == "response.completed":
-                    turns.reply = event.response.output
+                    turns.replied(event.response.output)
                 yield event
         finally:
             if hasattr(events, "aclose"):
                 await events.aclose()
+
+
+def _described(model: Model) -> dict[str, str]:
+    """For spans."""
+    if isinstance(model, OpenAIResponsesModel | OpenAIChatCompletionsModel):
+        return {"provider": "openai", "model": model.model}
+    return {}
 
 
 class GuardedProvider(ModelProvider):

@@ -10,11 +10,13 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from agents import Agent, MaxTurnsExceeded, RunConfig, RunResult, RunResultStreaming, RunState, UserError
+from agents import Agent, RunConfig, RunResult, RunResultStreaming, UserError
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 
-from agentfsm.extension import RunControl, active_run, running_backend
-from agentfsm.integrations.openai_agents.agent import STANDS_FOR, Guard, Guarded
+from agentfsm.extension import active_run, is_unguarded, running_backend
+from agentfsm.integrations.core.seams import setting
+from agentfsm.integrations.openai_agents import private
+from agentfsm.integrations.openai_agents.agent import Guard, Guarded, stand_in_for
 from agentfsm.integrations.openai_agents.model import GuardedProvider
 from agentfsm.integrations.openai_agents.turns import TURNS, Turns
 
@@ -37,11 +39,12 @@ class _Runner(AgentRunner):
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         if (agent := _guarded(starting_agent)) is None:
             return await self._runner.run(starting_agent, input, **options)
-        call = _RunnerCall(agent, input, options)
+        call = _RunnerCall(starting_agent, agent, input, options)
         try:
             with call.current():
                 result = await self._runner.run(agent, input, **options)
-            call.turns.saved()
+            call.turns.returned()
+            call.hand_back(result)
             return result
         finally:
             await call.turns.mend()
@@ -53,7 +56,7 @@ class _Runner(AgentRunner):
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
         if (agent := _guarded(starting_agent)) is None:
             return self._runner.run_streamed(starting_agent, input, **options)
-        call = _RunnerCall(agent, input, options)
+        call = _RunnerCall(starting_agent, agent, input, options)
         with call.current():
             result = self._runner.run_streamed(agent, input, **options)
         call.follow(result)
@@ -61,36 +64,35 @@ class _Runner(AgentRunner):
 
 
 def _guarded(agent: Agent[Any]) -> Any:
+    if is_unguarded():
+        return None
     if isinstance(agent, Guarded):
         return agent
     if active_run() is None:
         return None
     outer = _GUARD.get()
-    return vars(agent).get(STANDS_FOR) if outer is None else outer.agent(agent)
-
-
-def _stop_for(error: BaseException) -> str | None:
-    return "max_turns" if isinstance(error, MaxTurnsExceeded) else None
+    return stand_in_for(agent) if outer is None else outer.agent(agent)
 
 
 class _RunnerCall:
-    _cut_short = False
-
-    def __init__(self, agent: Guarded, input: Any, options: dict[str, Any]) -> None:
-        self._guard = agent._guard
-        self._run = self._guard.policy.run()
-        if isinstance(input, RunState) and not isinstance(input._current_agent, Guarded | None):
+    def __init__(self, given: Agent[Any], agent: Guarded, input: Any, options: dict[str, Any]) -> None:
+        self._given, self._agent, self._guard = given, agent, agent._guard
+        self.turns = Turns(self._guard.policy, options.get("session"))
+        if not isinstance(private.agent_of(input), Guarded | None):
             raise UserError("This RunState has the agent without its guard. Load it with the one that guard returned.")
-        control = RunControl(self._run)
-        control.translate_errors(_stop_for)
         if running_backend() is None:
             raise UserError(_READ_INSIDE)
-        self._loop = asyncio.get_running_loop()
+        self._run, self._loop = self.turns.run, asyncio.get_running_loop()
         self._outermost = _GUARD.get() is None
-        self.turns = Turns(control.grace, options.get("session"))
+        self._was_left_unread = False
         options["run_config"] = self._configured(options.get("run_config"))
-        if options.get("session") is not None:
-            self._run.on_dispose(self._mend_session)
+        self._run.on_dispose(self._mend)
+
+    def hand_back(self, result: RunResult | RunResultStreaming) -> None:
+        """`last_agent` becomes the one that the user knows. A run that has paused keeps the copy, for its state."""
+        last: Any = result.last_agent
+        if not result.interruptions and hasattr(last, "_guard"):
+            private.set_agent(result, self._given if last is self._agent else last._guard.hand_back(last))
 
     def _configured(self, given: RunConfig | dict[str, Any] | None) -> RunConfig:
         config = copy.copy(given) if isinstance(given, RunConfig) else RunConfig(**given or {})
@@ -100,25 +102,21 @@ class _RunnerCall:
         config.model_provider = GuardedProvider(config.model_provider, self._guard.models, close)
         return config
 
-    async def _mend_session(self) -> None:
+    async def _mend(self) -> None:
         """For an agent that would not unwind. Its loop is another than this one if it was run by `run_sync`."""
-        if self._loop.is_running():
+        if self._loop.is_running() and not self.turns.ended_by_itself:
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.turns.mend(), self._loop))
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        guard, turns = _GUARD.set(self._guard), TURNS.set(self.turns)
-        try:
+        with setting(_GUARD, self._guard), setting(TURNS, self.turns):
             yield
-        finally:
-            _GUARD.reset(guard)
-            TURNS.reset(turns)
 
     def follow(self, result: RunResultStreaming) -> None:
         """A streamed run goes on in a task of the SDK's."""
         task, own_cancel, own_events = result.run_loop_task, result.cancel, result.stream_events
         assert task is not None
-        self.turns.streamed = result
+        self.turns.streams_as(result)
 
         def cancel(mode: Any = "immediate") -> None:
             consumer = asyncio.current_task(self._loop)
@@ -128,18 +126,20 @@ class _RunnerCall:
             own_cancel(mode)
 
         async def stream_events() -> AsyncIterator[Any]:
-            if self._cut_short:
+            if self._was_left_unread:
                 raise UserError(_READ_INSIDE)
             try:
                 async with aclosing(own_events()) as events:  # type: ignore[type-var]
                     async for event in events:
                         yield event
+                if self.turns.ended_by_itself:
+                    self.hand_back(result)
             finally:
                 await self.turns.mend()
 
         async def stop_stream() -> None:
             if not task.done():
-                self._cut_short = True
+                self._was_left_unread = True
                 own_cancel()
                 await asyncio.wait([task])
 

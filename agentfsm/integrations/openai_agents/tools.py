@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import inspect
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -18,22 +19,25 @@ from agents import (
     FunctionTool,
     LocalShellTool,
     ModelBehaviorError,
+    RunContextWrapper,
     ShellTool,
     Tool,
 )
 from agents.mcp import MCPServer
-from agents.tool import _DEFAULT_FAILURE_HANDLED_ATTR, _SYNC_FUNCTION_TOOL_MARKER, _FailureHandlingFunctionToolInvoker
 from agents.tool_context import ToolContext
 
 from agentfsm import NotApplied
+from agentfsm.extension import context_object, is_unguarded
 from agentfsm.integrations import mcp
-from agentfsm.integrations.core import ORDINARY_ERRORS, Policy
+from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NOT_WHOLE, ORDINARY_ERRORS, Policy, Result, as_text
 from agentfsm.integrations.core.calls import Tool as Known
-from agentfsm.integrations.core.framework import awaitable
+from agentfsm.integrations.core.functions import awaitable
+from agentfsm.integrations.openai_agents import private
+from agentfsm.integrations.openai_agents.private import Invoke
 from agentfsm.integrations.openai_agents.servers import request_to
 from agentfsm.integrations.openai_agents.turns import current_turns
 
-Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
+context_object(RunContextWrapper, lambda wrapper: wrapper.context)
 
 
 def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> Tool:
@@ -41,7 +45,9 @@ def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> 
     tool = copy.copy(tool)
     step = partial(_callback, policy, tool.name)
     if isinstance(tool, FunctionTool):
-        _guard_function(tool, policy, trusted)
+        private.wrap_inside_error_handling(tool, partial(_as_step, tool, policy, trusted))
+        if tool.timeout_error_function is not None and tool.output_json_schema is None:
+            tool.timeout_error_function = partial(_timed_out, tool.timeout_error_function)
     elif isinstance(tool, CustomTool):
         tool.on_invoke_tool = step(tool.on_invoke_tool, lambda context, text: (context.tool_call_id, {"input": text}))
     elif isinstance(tool, ShellTool | LocalShellTool) and tool.executor is not None:
@@ -52,51 +58,65 @@ def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> 
     return tool
 
 
+def name_of(tool: Tool) -> str:
+    """As it is declared, which is with its namespace."""
+    return tool.qualified_name if isinstance(tool, FunctionTool) else tool.name
+
+
 def _patch(operation: Any) -> tuple[str | None, dict[str, Any]]:
     return operation.call_id, {name: getattr(operation, name) for name in ("type", "path", "diff", "move_to")}
 
 
 def _callback(policy: Policy, name: str, function: Callable[..., Any], identify: Callable[..., Any]) -> Any:
-    async def step(*args: Any) -> Any:
+    def step(*args: Any) -> Any:
+        if is_unguarded():
+            return function(*args)
         call_id, arguments = identify(*args)
         call = current_turns().call(policy, name, call_id)
-        return await awaitable(call, arguments, function=function)(*args)
+        return awaitable(call, arguments, function=function)(*args)
 
     return step
 
 
-def _guard_function(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer, ...]) -> None:
-    # The step goes inside the SDK's error handling, which would pass a lost reply off as a result.
-    invoker = getattr(tool.on_invoke_tool, "_invoke", tool.on_invoke_tool)
-    handled = isinstance(invoker, _FailureHandlingFunctionToolInvoker)
-    own: Invoke = invoker._invoke_tool_impl if handled else tool.on_invoke_tool  # type: ignore[union-attr]
-    name, function = tool.qualified_name, getattr(tool, "__wrapped__", own)
-    known = Known(function=function, read_only=tool._is_agent_tool)  # An agent's writes are steps of their own.
-    invoke = own
-    if server := tool._mcp_server_ref and tool._mcp_server_ref():
-        known = Known(
-            function=None,
-            origin=str(id(server)),
-            **mcp.declared_by(tool.mcp_annotations if server in trusted else None),
-        )
+def _as_step(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer, ...], own: Invoke) -> Invoke:
+    name, function = name_of(tool), getattr(tool, "__wrapped__", own)
+    known = Known(function=function, read_only=private.is_agent_tool(tool))  # An agent's writes are steps of their own.
+    invoke, context_name = own, _context_name(function, tool)
+    if server := private.server_of(tool):
+        annotations = mcp.declared_by(tool.mcp_annotations if server in trusted else None)
+        known, context_name = Known(function=None, origin=server.name, **annotations), None
         invoke = _over_mcp(own, tool, server, policy.is_write(name, read_only=known["read_only"]))
     if not policy.is_step(name, function):
-        invoke = _checking_input(_on_a_thread(invoke) if hasattr(invoker, _SYNC_FUNCTION_TOOL_MARKER) else invoke)
+        invoke = _checking_input(_on_a_thread(invoke) if private.runs_on_a_thread(tool) else invoke)
 
     async def step(context: ToolContext[Any], text: str) -> Any:
-        call = current_turns().call(policy, name, context.tool_call_id, context.tool_call, _is_checked(tool, context))
+        if is_unguarded():
+            return await own(context, text)
+        if context.tool_call is not None and context.tool_call.status == "incomplete":
+            return _as_error(NOT_WHOLE, tool, context)
+        call = current_turns().call(
+            policy,
+            name,
+            context.tool_call_id,
+            context.tool_call,
+            checked=_is_checked(tool, context),
+            timeout_message=private.timeout_message(tool),
+        )
+        arguments = {**_arguments(text), **({context_name: context} if context_name else {})}
         try:
-            return await call.run(partial(invoke, context, text), _arguments(text), **known)
+            return await call.run(partial(invoke, context, text), arguments, **known)
         except _BadInput as error:
             raise error.args[0] from None
         except ORDINARY_ERRORS as error:
-            return str(error) if tool.output_json_schema is None else _as_error_output(context, error)
+            return _as_error(Result.of_error(error), tool, context)
 
-    if handled:
-        vars(step).update(vars(own))  # The SDK keeps the function and its validator here.
-        invoker._invoke_tool_impl = step  # type: ignore[union-attr]
-    else:
-        tool.on_invoke_tool = step
+    return step
+
+
+def _context_name(function: Callable[..., Any], tool: FunctionTool) -> str | None:
+    """The SDK gives its context as the first argument, and leaves that parameter out of the schema."""
+    first = next(iter(inspect.signature(function).parameters), None)
+    return None if first in tool.params_json_schema.get("properties", {}) else first
 
 
 def _is_checked(tool: FunctionTool, context: ToolContext[Any]) -> bool:
@@ -107,10 +127,19 @@ def _is_checked(tool: FunctionTool, context: ToolContext[Any]) -> bool:
     return bool(tool.tool_output_guardrails)
 
 
-def _as_error_output(context: ToolContext[Any], error: Exception) -> str:
-    """The SDK checks a result against the tool's output schema, unless the result is one of its own errors."""
-    setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, True)
-    return str(error)
+def _as_error(result: Result, tool: FunctionTool, context: ToolContext[Any]) -> Any:
+    if tool.output_json_schema is not None:
+        private.skip_output_schema(context)
+    return result.flagged
+
+
+async def _timed_out(word: Callable[..., Any], context: ToolContext[Any], error: Exception) -> Any:
+    """The SDK's history has no mark for an error, so the user's own words alone would pass for a write's result."""
+    message = word(context, error)
+    message = await message if inspect.isawaitable(message) else message
+    if not is_unguarded() and current_turns().result(context.tool_call_id) is MAY_HAVE_HAPPENED:
+        return f"{as_text(message)} {MAY_HAVE_HAPPENED.text}"
+    return message
 
 
 def _arguments(text: str) -> dict[str, Any]:
