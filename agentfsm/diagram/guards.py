@@ -12,13 +12,13 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from datetime import date, time, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
 
 from attrs import frozen
@@ -94,7 +94,7 @@ class _Reader:
         return self._compound(value)
 
     def _compound(self, value: Any) -> str:
-        if isinstance(value, Mapping):
+        if isinstance(value, dict | MappingProxyType):  # Not any mapping: `os.environ` differs between machines.
             return f"{{{', '.join(f'{self.value(key)}: {self.value(item)}' for key, item in value.items())}}}"
         if isinstance(value, Set):
             return f"{{{', '.join(sorted(map(self.value, value)))}}}"
