@@ -6,7 +6,7 @@ import pytest
 
 FRAMEWORKS = ("openai_agents_sdk", "pydantic_ai_agent", "langchain_agent", "langgraph_graph", "google_adk_agent")
 PRINTS = {
-    **{name: ["effect_uncertain", "may have happened", "Refunds made: 1"] for name in FRAMEWORKS},
+    **{name: ["effect_uncertain", "may have happened", "Refunds made: 1"] for name in (*FRAMEWORKS, "strands_agent")},
     "openai_loop": ["7 of kettle in stock", "interrupted", "We have 7."],
     "anthropic_loop": ["Your refund is re_1.", "Refunds made: 1"],
     "mcp_client": ["search timed out", "The server has stopped its search."],
