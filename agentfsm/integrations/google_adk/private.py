@@ -11,7 +11,7 @@ from google.adk.workflow import FunctionNode, Workflow
 
 from agentfsm.integrations.core.seams import require
 
-VERSIONS = ">=2.17,<2.18"
+VERSIONS = ">=2.15,<2.18"
 
 require(
     "google-adk",

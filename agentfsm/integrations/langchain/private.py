@@ -16,10 +16,10 @@ from agentfsm.integrations.core.seams import require
 RUN_ONE, ARUN_ONE = "_run_one", "_arun_one"
 """The methods of `ToolNode` that take one call through all of its middleware."""
 
-require("langchain-core", ">=1.7,<1.10", {"langchain_core.tools.base": "_get_runnable_config_param"})
+require("langchain-core", ">=1.8,<1.10", {"langchain_core.tools.base": "_get_runnable_config_param"})
 require(
     "langgraph",
-    ">=1.1,<1.4",
+    ">=1.2.25,<1.4",
     {
         "langgraph.constants": "CONFIG_KEY_CHECKPOINTER",
         "langgraph.prebuilt.tool_node": "msg_content_output",

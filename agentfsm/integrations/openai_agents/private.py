@@ -15,11 +15,10 @@ from agentfsm.integrations.core.seams import require
 
 require(
     "openai-agents",
-    ">=0.30,<0.31",
+    ">=0.28,<0.31",
     {
         "agents:FunctionTool": "_agent_instance _is_agent_tool _mcp_server_ref",
         "agents:Handoff": "_agent_ref",
-        "agents:Model": "_reports_dispatch",
         "agents:RunResult": "_last_agent",
         "agents:RunResultStreaming": "_cancel_mode",
         "agents:RunState": "_current_agent",
@@ -35,7 +34,7 @@ Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
 class StandInModel:
     def _reports_dispatch(self, *, stream: bool) -> bool:
-        """The real model would report as itself, where the SDK listens for this stand-in."""
+        """The real model would report as itself, where the SDK listens for this stand-in. 0.28 never asks."""
         return False
 
 

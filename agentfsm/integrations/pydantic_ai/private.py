@@ -11,7 +11,7 @@ from agentfsm.integrations.core.seams import require
 
 require(
     "pydantic-ai-slim",
-    ">=2.83",
+    ">=2.82",
     {
         "pydantic_ai._function_schema:FunctionSchema": "call function is_async",
         "pydantic_ai.toolsets.combined:_CombinedToolsetTool": "source_toolset source_tool",
