@@ -18,9 +18,9 @@ from pathlib import Path
 from statistics import median
 
 import agentfsm as fsm
+from agentfsm.testing.conformance.shop import FIND, READS, REFUND, Shop, until
 from benchmarks.measure import compare, table
 from examples.loopback import Call, Payments, ScriptedModel
-from tests.integrations.shop import FIND, READS, REFUND, Shop, until
 
 GRACE = 1.0
 BLOCKED_FOR = 3.0

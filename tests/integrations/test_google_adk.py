@@ -24,11 +24,11 @@ from mcp import StdioServerParameters
 
 import agentfsm as fsm
 from agentfsm.integrations.google_adk import Guard
+from agentfsm.testing.conformance import chat as conversation
+from agentfsm.testing.conformance.chat import status, steps
+from agentfsm.testing.conformance.shop import FIND, READS, REFUND, Shop, until
 from examples.loopback import Call, Reply
-from tests.integrations import conversation
 from tests.integrations.adapters import google_adk as adapter
-from tests.integrations.conversation import status, steps
-from tests.integrations.shop import FIND, READS, REFUND, Shop, until
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*(EXPERIMENTAL|deprecated)")
 

@@ -17,11 +17,11 @@ from langgraph.types import Command, RetryPolicy, interrupt
 
 import agentfsm as fsm
 from agentfsm.integrations.langchain import Guard
-from examples.loopback import Call, Reply, openai_chat
-from tests.integrations import conversation
+from agentfsm.testing.conformance import chat as conversation
+from agentfsm.testing.conformance.chat import status, steps
+from agentfsm.testing.conformance.shop import FIND, READS, REFUND, Shop, until
+from agentfsm.testing.loopback import Call, Reply, openai_chat
 from tests.integrations.adapters import langchain as adapter
-from tests.integrations.conversation import status, steps
-from tests.integrations.shop import FIND, READS, REFUND, Shop, until
 
 ASK = {"messages": "Refund order 42."}
 ASK_BILLING = Call("ask_billing")

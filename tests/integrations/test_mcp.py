@@ -17,10 +17,10 @@ from mcp.server.mcpserver import Context, Image, MCPServer
 import agentfsm as fsm
 from agentfsm.integrations import anthropic, mcp, openai
 from agentfsm.integrations.openai_agents import guard as guard_agent
+from agentfsm.testing.conformance.chat import Chat, kinds
+from agentfsm.testing.conformance.shop import FIND, REFUND, Shop
 from examples.loopback import Call, Payments
 from tests.integrations.adapters import openai_agents, openai_chat
-from tests.integrations.conversation import Chat, kinds
-from tests.integrations.shop import FIND, REFUND, Shop
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
 

@@ -14,11 +14,11 @@ from openai.types.responses import ResponseFunctionToolCall
 
 import agentfsm as fsm
 from agentfsm.integrations.openai_agents import guard
+from agentfsm.testing.conformance import chat as conversation
+from agentfsm.testing.conformance.chat import plain_only, status, steps, streamed_only
+from agentfsm.testing.conformance.shop import FIND, REFUND, Shop, until
 from examples.loopback import Call, Reply
-from tests.integrations import conversation
 from tests.integrations.adapters import openai_agents as adapter
-from tests.integrations.conversation import plain_only, status, steps
-from tests.integrations.shop import FIND, REFUND, until
 
 TO_BILLING = Call("transfer_to_billing")
 ASK_BILLING = Call("ask_billing", {"input": "Refund order 42."})
@@ -46,10 +46,6 @@ async def chat(stream, model, payments):
     async with Chat(adapter.Agent, stream, model, payments) as chat:
         chat.build([])
         yield chat
-
-
-def streamed_only(test):
-    return pytest.mark.parametrize("stream", [True], ids=["streamed"])(test)
 
 
 # Handoffs
@@ -474,7 +470,7 @@ async def test_partial_text_is_kept(chat, model):
 
 
 def test_run_sync(model, payments):
-    shop = conversation.Shop(payments)
+    shop = Shop(payments)
     client, session = AsyncOpenAI(base_url=model.openai_url, api_key="none"), agents.SQLiteSession("chat")
     tools = [function_tool(shop.tools["find_order"])]
     agent = guard(Agent("a", model=agents.OpenAIResponsesModel("m", client), tools=tools), reads={"find_order"})

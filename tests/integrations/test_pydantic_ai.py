@@ -36,11 +36,11 @@ from pydantic_core import SchemaValidator, core_schema
 
 import agentfsm as fsm
 from agentfsm.integrations.pydantic_ai import Guard
+from agentfsm.testing.conformance import chat as conversation
+from agentfsm.testing.conformance.chat import Progress, kinds, plain_only, status, steps
+from agentfsm.testing.conformance.shop import FIND, READS, REFUND, Shop, until
 from examples.loopback import Call, Reply
-from tests.integrations import conversation
 from tests.integrations.adapters import pydantic_ai as adapter
-from tests.integrations.conversation import kinds, plain_only, status, steps
-from tests.integrations.shop import FIND, READS, REFUND, until
 
 PROMPT = "Refund order 42."
 STOCK = Call("check_stock")
@@ -131,9 +131,10 @@ async def test_every_way_to_run_it_leaves_a_true_history(chat, payments, way, st
 @pytest.mark.parametrize("way", [by_run_stream, by_run_stream_events])
 async def test_a_cancel_in_a_stream_keeps_its_text(chat, way):
     agent, run = chat.use([Reply("One moment.", stall="text")]), chat.run()
+    progress = Progress(run)
     with capture_run_messages() as chat.agent.messages:
         running = asyncio.create_task(run.execute(way, agent))
-    await until(lambda: any(step.pieces for step in run._execution.steps))
+    await until(progress.text.is_set)
     run.cancel()
     with pytest.raises(fsm.RunCancelled):
         await running
@@ -174,7 +175,7 @@ def run_stream_sync(agent):
 
 @pytest.mark.parametrize("way", [run_sync, run_stream_sync])
 def test_sync_ways_to_run_it(model, payments, way):
-    tools = conversation.Shop(payments, sync=True).tools
+    tools = Shop(payments, sync=True).tools
     http = openai.DefaultAsyncHttpxClient(headers={"Connection": "close"})  # None outlives the loop that opened it.
     provider = OpenAIProvider(base_url=model.openai_url, api_key="none", http_client=http)
     agent = Agent(OpenAIChatModel("m", provider=provider), tools=tools.values(), capabilities=[Guard(reads=READS)])
@@ -277,8 +278,9 @@ async def test_its_own_cancel_in_a_write(chat, payments):
 async def test_its_own_cancel_in_a_reply(chat, model):
     chat.use([Reply("One moment.", stall="text")])
     run, token = chat.run(), pydantic_ai.CancellationToken()
+    progress = Progress(run)
     running = asyncio.create_task(chat.turn(run, cancellation_token=token))
-    await until(lambda: model.held.count and (not chat.stream or run._execution.steps[0].pieces))
+    await until(lambda: model.held.count and (not chat.stream or progress.text.is_set()))
     token.cancel()
     with pytest.raises(fsm.RunCancelled):
         await running
@@ -320,7 +322,7 @@ async def test_its_own_tool_timeout_causes_no_second_write(chat, payments, sync)
             payments.release()
         return "Refunded." if "re_1" in history[-1].text else REFUND
 
-    chat.use(script, [Tool(conversation.Shop(payments, sync=sync).tools["refund"], timeout=0.5)])
+    chat.use(script, [Tool(Shop(payments, sync=sync).tools["refund"], timeout=0.5)])
     payments.fail_next("hang_after_landing")
     assert await chat.say() == "Refunded."
     assert "may have happened" in chat.results()[0][1] and len(payments.refunds) == 1
@@ -484,7 +486,7 @@ class Refund(pydantic.BaseModel):
 @plain_only
 @pytest.mark.parametrize("decorated", [False, True], ids=["undeclared", "decorated"])
 async def test_a_tool_with_a_context_is_known_again_by_its_arguments(chat, payments, decorated):
-    async def refund(ctx: RunContext[conversation.Shop], order_id: str, cents: int) -> dict:
+    async def refund(ctx: RunContext[Shop], order_id: str, cents: int) -> dict:
         return await ctx.deps.tools["refund"](order_id, cents)
 
     chat.use([REFUND, REFUND, "Refunded."], [fsm.write(refund) if decorated else refund])
@@ -601,7 +603,7 @@ async def test_an_output_does_not_hide_a_lost_write_beside_it(chat, payments):
 
 @pytest.mark.parametrize("decorated", [False, True], ids=["plain function", "decorated"])
 async def test_a_stop_in_an_output_function_is_not_told_as_never_started(chat, payments, decorated):
-    refund = chat.shop.tools["refund"] if decorated else conversation.Shop(payments, keys=False).tools["refund"]
+    refund = chat.shop.tools["refund"] if decorated else Shop(payments, keys=False).tools["refund"]
     chat.use(
         [Call("final_result", REFUND.arguments)], (), output_type=[fsm.write(refund) if decorated else refund, str]
     )

@@ -10,9 +10,25 @@ from agentfsm.integrations.google_adk import Guard
 
 
 class Agent:
-    def __init__(self, model, tools, /, *, stream, **declarations):
+    def __init__(self, model, tools, /, *, stream, guarded=True, hook=None, **declarations):
         self.options = {"streaming_mode": StreamingMode.SSE} if stream else {}
-        self.serve(LlmAgent(name="support", model=self.connect(model), tools=tools), Guard(**declarations))
+        self.history = []
+        agent = LlmAgent(name="support", model=self.connect(model), tools=tools, after_tool_callback=hook)
+        self.serve(agent, *[Guard(**declarations)] if guarded else [])
+
+    @classmethod
+    def alone(cls, *args, **options):
+        return cls(*args, guarded=False, **options)
+
+    @classmethod
+    def redacting(cls, model, tools, redact, **options):
+        async def hook(tool_response, **_):
+            return {"result": await redact(str(tool_response))}
+
+        return cls(model, tools, hook=hook, **options)
+
+    def go_on_from(self, history):
+        self.history = history
 
     def connect(self, model):
         unverified = {"verify": False}
@@ -25,6 +41,11 @@ class Agent:
         self.runner = Runner(app=app, session_service=InMemorySessionService(), auto_create_session=True)
 
     async def turn(self, prompt, **options):
+        if self.history:
+            service = self.runner.session_service = InMemorySessionService()
+            session = await service.create_session(app_name="shop", user_id="customer", session_id="chat")
+            while self.history:
+                await service.append_event(session, self.history.pop(0))
         message = types.Content(role="user", parts=[types.Part(text=prompt) if isinstance(prompt, str) else prompt])
         events = self.runner.run_async(
             user_id="customer", session_id="chat", new_message=message, run_config=RunConfig(**self.options), **options

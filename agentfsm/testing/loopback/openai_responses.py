@@ -12,8 +12,8 @@ from .script import Call, Event, Message, Reply, Request, join_turns, sse, text_
 
 def history(body: dict[str, Any]) -> list[Message]:
     messages = [Message("system", body["instructions"])] if body.get("instructions") else []
-    items = body["input"]
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    items: Any = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+    for item in items:
         if item.get("type") == "function_call":
             call = Call.from_json(item["name"], item["arguments"], item["call_id"])
             messages.append(Message("assistant", calls=(call,)))
@@ -36,13 +36,14 @@ def plain(request: Request, reply: Reply, reply_id: str) -> dict[str, Any]:
     for index, call in enumerate(reply.calls):
         item = {"type": "function_call", "id": f"fc_{reply_id}_{index}", "call_id": call.id}
         output.append(item | {"name": call.name, "arguments": call.json})
+    status = "incomplete" if reply.cut_off else "completed"
     return {
         "id": reply_id,
         "object": "response",
         "created_at": 1,
         "model": request.model,
-        "status": "completed",
-        "output": [item | {"status": "completed"} for item in output],
+        "status": status,
+        "output": [item | {"status": status} for item in output],
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": [],
@@ -68,7 +69,7 @@ def stream(request: Request, reply: Reply, reply_id: str) -> Iterator[Event]:
     calls = iter(reply.calls)
     for index, item in enumerate(response["output"]):
         where = {"output_index": index, "item_id": item["id"]}
-        empty = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        empty: dict[str, Any] = {"content": []} if item["type"] == "message" else {"arguments": ""}
         yield None, event("output_item.added", output_index=index, item=item | empty | {"status": "in_progress"})
         if item["type"] == "message":
             where["content_index"] = 0
@@ -83,4 +84,4 @@ def stream(request: Request, reply: Reply, reply_id: str) -> Iterator[Event]:
                 yield "tool_call", event("function_call_arguments.delta", **where, delta=half)
             yield None, event("function_call_arguments.done", **where, name=call.name, arguments=call.json)
         yield None, event("output_item.done", output_index=index, item=item)
-    yield None, event("completed", response=response)
+    yield None, event(response["status"], response=response)

@@ -1,4 +1,4 @@
-"""Real HTTP servers on loopback for the examples, tests and benchmarks. Standard library only."""
+"""Real HTTP servers on loopback that play a model and a payment service. Standard library only."""
 
 from .model import ScriptedModel
 from .payments import Payments

@@ -62,4 +62,5 @@ def _last(response: dict[str, Any], reply: Reply) -> dict[str, Any]:
         "candidatesTokenCount": reply.output_tokens,
         "totalTokenCount": reply.total_tokens,
     }
-    return response | {"candidates": [response["candidates"][0] | {"finishReason": "STOP"}], "usageMetadata": usage}
+    finish = {"finishReason": "MAX_TOKENS" if reply.cut_off else "STOP"}
+    return response | {"candidates": [response["candidates"][0] | finish], "usageMetadata": usage}

@@ -59,6 +59,8 @@ class Reply:
     arguments. A reply that isn't streamed waits before any byte."""
     delay: float = 0.0
     """Seconds before a plain reply, or before each word and each half of a call in a stream."""
+    cut_off: bool = False
+    """It ends as one does that has run out of tokens."""
     status: int = 200
     """Any other status makes it an error, with `text` as the message."""
 
@@ -88,9 +90,12 @@ def as_reply(short: ShortReply) -> Reply:
     return Reply(calls=[short] if isinstance(short, Call) else short)
 
 
+Api = Literal["chat", "responses", "anthropic", "gemini"]
+
+
 @dataclass
 class Request:
-    api: Literal["chat", "responses", "anthropic", "gemini"]
+    api: Api
     body: dict[str, Any] = field(repr=False)
     model: str
     stream: bool

@@ -9,10 +9,11 @@ from dataclasses import replace
 from types import ModuleType
 
 from . import anthropic_messages, gemini, openai_chat, openai_responses
-from .script import Message, Rejected, Reply, Request, Script, as_reply, check_history
+from .script import Api, Message, Rejected, Reply, Request, Script, ShortReply, as_reply, check_history
 from .server import Exchange, Server
 
 _FORMATS = {"chat": openai_chat, "responses": openai_responses, "anthropic": anthropic_messages, "gemini": gemini}
+_ROUTES: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/messages": "anthropic"}
 
 
 class ScriptedModel(Server):
@@ -72,6 +73,7 @@ class ScriptedModel(Server):
         check_history(request.history)
 
     def _next_reply(self, history: list[Message]) -> Reply:
+        short: ShortReply | None
         if callable(self._script):
             try:
                 short = self._script(history)
@@ -111,7 +113,7 @@ def _request(exchange: Exchange) -> Request | None:
     body = exchange.body
     if match := re.search(r"/models/(.+):(generateContent|streamGenerateContent)$", exchange.route):
         return Request("gemini", body, match[1], match[2] == "streamGenerateContent")
-    for ending, api in (("/chat/completions", "chat"), ("/responses", "responses"), ("/messages", "anthropic")):
+    for ending, api in _ROUTES.items():
         if exchange.route.endswith(ending):
             return Request(api, body, body.get("model", ""), bool(body.get("stream")))
     return None

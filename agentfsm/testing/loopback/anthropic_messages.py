@@ -43,7 +43,7 @@ def plain(request: Request, reply: Reply, reply_id: str) -> dict[str, Any]:
         "role": "assistant",
         "model": request.model,
         "content": text + calls,
-        "stop_reason": "tool_use" if calls else "end_turn",
+        "stop_reason": "max_tokens" if reply.cut_off else "tool_use" if calls else "end_turn",
         "stop_sequence": None,
         "usage": {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens},
     }

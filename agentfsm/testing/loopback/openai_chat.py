@@ -68,7 +68,7 @@ def _call(call: Call, arguments: str) -> dict[str, Any]:
 
 
 def _finish(reply: Reply) -> str:
-    return "tool_calls" if reply.calls else "stop"
+    return "length" if reply.cut_off else "tool_calls" if reply.calls else "stop"
 
 
 def _usage(reply: Reply) -> dict[str, int]:
