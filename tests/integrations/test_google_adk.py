@@ -18,7 +18,7 @@ from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTo
 from google.adk.tools.google_tool import GoogleTool
 from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
 from google.adk.tools.openapi_tool import OpenAPIToolset
-from google.adk.workflow import Workflow
+from google.adk.workflow import RetryConfig, Workflow, node
 from google.genai import types
 from mcp import StdioServerParameters
 
@@ -419,6 +419,30 @@ async def test_each_kind_of_tool_is_one_write(chat, make):
     chat.use(chat.new(tools=[make(chat.shop.tools["refund"])]), [REFUND, REFUND])
     assert kinds(await chat.loses_one_refund()) == ["model", "write"]
     assert "may have happened" in (await chat.stored())["refund"]
+
+
+RETRY = RetryConfig(max_attempts=3, initial_delay=0.01)
+
+
+async def test_a_nodes_retries_never_repeat_a_write(chat, payments):
+    find, refund = (node(chat.shop.tools[name], retry_config=RETRY) for name in ("find_order", "refund"))
+    chat.use(chat.new(tools=[find, refund]), [FIND, REFUND])
+    payments.fail_next("lose_request", on="order")
+    outcome = await chat.loses_one_refund()
+    assert [step.status for step in steps(outcome, "find_order")] == ["failed", "succeeded"]
+
+
+async def test_a_write_whose_retries_no_step_would_see_is_refused(chat, payments):
+    chat.use(chat.new(tools=[node(generating(chat.shop.tools["refund"]), retry_config=RETRY)]), [REFUND])
+    with pytest.raises(ValueError, match="where no step sees it"):
+        await chat.say()
+    assert payments.keys == []
+
+
+async def test_a_name_of_a_later_agents_tool_is_no_misspelling(chat, caplog):
+    chat.use(chat.new("triage", (), sub_agents=[chat.new()]), ["Hello."], reads={"find_order"}, writes={"refund"})
+    await chat.say()
+    assert "declared" not in caplog.text
 
 
 async def test_a_sync_tool_with_credentials_leaves_the_loop_free(chat):

@@ -11,6 +11,7 @@ from langchain.tools import BaseTool, InjectedState, ToolRuntime, tool
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command, RetryPolicy, interrupt
@@ -169,6 +170,53 @@ async def test_resuming_a_sync_agent_keeps_a_result_that_its_write_marked_as_an_
         await run.execute(invoke, ASK, chat.agent.config)
     await chat.run().execute(invoke, None, chat.agent.config)
     assert await chat.saved() == [("refund", "re_1, in part")] and len(payments.keys) == 1
+
+
+async def test_a_saver_that_the_agent_opens_and_closes_is_mended_in_time(chat, payments, tmp_path):
+    async def turn(prompt):
+        async with AsyncSqliteSaver.from_conn_string(str(tmp_path / "threads.db")) as saver:
+            agent = create_agent(chat.agent.chat, chat.tools(()), middleware=[Guard(reads=READS)], checkpointer=saver)
+            return (await agent.ainvoke({"messages": prompt}, chat.agent.config))["messages"][-1].text
+
+    chat.agent.turn, run = turn, chat.run(grace=20)
+    chat.model.play([REFUND])
+    payments.landed.then(run.cancel)
+    await chat.stopped(run)
+    assert "re_1" in dict(await chat.next_turn())["refund"]
+
+
+async def test_a_resume_asks_again_for_a_reply_that_was_cut_off(chat, model):
+    chat.use([Reply("One moment.", stall="text"), "Hello."])
+    chat.agent.stream = True
+    await chat.cancelled_when(conversation.Progress(run := chat.run()).text.is_set, run)
+    assert (await chat.invoke(None))["messages"][-1].text == "Hello."
+    assert [message.role for message in model.requests[-1].history] == ["user"]
+
+
+async def test_a_withheld_result_is_redacted_on_a_resume(chat, payments):
+    @middleware.wrap_tool_call
+    async def redact(request, handler):
+        return (message := await handler(request)).model_copy(update={"content": message.text.replace("re_1", "***")})
+
+    chat.use([REFUND, "Refunded."], layers=[redact, GUARD])
+    run = chat.run(grace=20)
+    payments.landed.then(run.cancel)
+    await chat.stopped(run)
+    await chat.invoke(None)
+    assert "***" in dict(await chat.saved())["refund"] and len(payments.keys) == 1
+
+
+async def test_two_guards_in_one_graph_each_keep_their_declarations(chat):
+    chat.model.play([FIND])
+    model = Guard().model(chat.agent.chat)
+
+    async def ask(state):
+        return {"messages": [await model.ainvoke(state["messages"])]}
+
+    graph = StateGraph(State).add_node(ask).add_node("tools", Guard(reads=READS).tool_node(chat.tools(())))
+    chat.agent.agent = graph.add_edge(START, "ask").add_edge("ask", "tools").compile()
+    await chat.invoke(run=(run := chat.run()))
+    assert conversation.kinds(run) == ["model", "read"]
 
 
 def test_a_history_under_another_key_is_refused():
@@ -508,15 +556,19 @@ async def test_a_rule_sees_the_arguments_as_the_tool_gets_them(chat, payments):
     assert [each["cents"] for each in payments.refunds] == [500]
 
 
-async def test_a_call_that_the_token_limit_cut_off_never_runs(chat, use, payments, monkeypatch):
+@pytest.mark.parametrize(
+    ("finish", "cents", "sent"),
+    [('"refusal"', "19", []), ("null", "19", []), ("null", "1999}", [1999]), ('"tool_calls"', "1999}", [1999])],
+)
+async def test_a_call_runs_only_if_it_is_known_to_be_whole(chat, use, payments, monkeypatch, finish, cents, sent):
     stream = openai_chat.stream
-    cut = ('"finish_reason": "tool_calls"', '"finish_reason": "length"')
+    cut = ('"finish_reason": "tool_calls"', f'"finish_reason": {finish}')
     monkeypatch.setattr(openai_chat, "stream", lambda *args: [(part, e.replace(*cut)) for part, e in stream(*args)])
-    use([[FIND, Call("refund", '{"order_id": "42", "cents": 5')], "Sorry."])
+    use([Call("refund", '{"order_id": "42", "cents": ' + cents), "Done."])
     chat.agent.stream = True
     await chat.say()
-    (_, order), (_, refund) = chat.results()
-    assert "cut off" in order and "cut off" in refund and payments.keys == []
+    assert [refund["cents"] for refund in payments.refunds] == sent
+    assert ("re_1" if sent else "cut off") in dict(chat.results())["refund"]
 
 
 async def test_a_prompt_template_in_front_of_the_model(chat, payments):

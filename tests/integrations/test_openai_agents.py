@@ -99,6 +99,13 @@ async def test_a_last_agent_that_two_guards_lead_to_keeps_the_declarations_of_ea
         assert conversation.kinds(run)[1] == kind
 
 
+@plain_only
+async def test_a_name_of_a_later_agents_tool_is_no_misspelling(chat, caplog):
+    chat.use(chat.new("triage", (), handoffs=[chat.new()]), ["Hello."], writes={"refund"})
+    await chat.say()
+    assert "declared" not in caplog.text
+
+
 # Agents as tools
 
 
@@ -193,8 +200,9 @@ async def test_a_timeout_around_the_runner_does_not_end_the_run(chat, payments):
     assert "interrupted" in dict(chat.results())["find_order"]
 
 
-async def test_its_own_tool_timeout_causes_no_second_write(chat, model, payments):
-    chat.use(chat.new(tools=[chat.tool("refund", timeout=0.5)]), [])
+@pytest.mark.parametrize("wording", [None, lambda *_: "It timed out."], ids=["the SDK's words", "the user's"])
+async def test_its_own_tool_timeout_causes_no_second_write(chat, model, payments, wording):
+    chat.use(chat.new(tools=[chat.tool("refund", timeout=0.5, timeout_error_function=wording)]), [])
     payments.fail_next("hang_after_landing")
 
     def script(history):
@@ -320,6 +328,24 @@ async def test_a_result_that_no_guardrail_has_checked_stays_out_of_the_session(c
     guarded.output_guardrails = []
     ((_, result),) = await chat.next_turn()
     assert "finished" in result and "re_1" not in result
+
+
+@plain_only
+async def test_a_stopped_turn_is_saved_though_an_earlier_one_had_its_id(chat, payments):
+    chat.use(chat.new(), [Call("find_order", FIND.arguments, "same"), "Found."])
+    await chat.say()
+    chat.model.play([Call("refund", REFUND.arguments, "same")])
+    payments.fail_next("lose_reply")
+    await chat.stopped(chat.run(), fsm.EffectUncertain)
+    assert "may have happened" in (await chat.agent.session.get_items())[-1]["output"]
+
+
+@plain_only
+async def test_a_tool_is_declared_with_its_namespace(chat):
+    tools = agents.tool_namespace(name="billing", description="Billing.", tools=[chat.tool("refund")])
+    chat.use(chat.new(tools=tools), [], reads=(), writes={"refund": {"approve": True}})
+    with pytest.raises(ValueError, match=r"is called 'billing\.refund'"):
+        await chat.say()
 
 
 @plain_only

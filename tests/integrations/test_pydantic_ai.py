@@ -552,7 +552,13 @@ class Retrying(WrapperToolset):
             return await super().call_tool(*args)
 
 
+class ByName(WrapperToolset):
+    async def call_tool(self, name, tool_args, ctx, tool):
+        return await self.wrapped.call_tool(name, tool_args, ctx, (await self.wrapped.get_tools(ctx))[name])
+
+
 TOOLSETS = {
+    "by name": lambda refund: ByName(FunctionToolset([refund])),
     "renamed": lambda refund: FunctionToolset([Tool(refund, name="x")]).prefixed("a").renamed({"refund": "a_x"}),
     "dynamic": lambda refund: DynamicToolset(lambda ctx: FunctionToolset([refund])),
     "retrying": lambda refund: Retrying(FunctionToolset([refund])),
@@ -568,6 +574,19 @@ async def test_a_toolset_that_is_given_for_one_call_is_guarded(chat, payments, k
     with pytest.raises(fsm.EffectUncertain):
         await chat.turn(toolsets=[TOOLSETS[kind](chat.shop.tools["refund"])])
     assert len(payments.refunds) == 1 and "may have happened" in dict(await chat.next_turn())["refund"]
+
+
+@plain_only
+async def test_a_stop_withholds_a_result_that_a_toolset_has_yet_to_redact(chat, payments):
+    class Redacting(WrapperToolset):
+        async def call_tool(self, *args):
+            return str(await super().call_tool(*args)).replace("re_1", "[secret]")
+
+    chat.use([REFUND], (), toolsets=[DynamicToolset(lambda ctx: Redacting(FunctionToolset([chat.tool("refund")])))])
+    run = chat.run(grace=20)
+    payments.landed.then(run.cancel)
+    await chat.stopped(run)
+    assert "withheld" in dict(await chat.next_turn())["refund"]
 
 
 @plain_only
