@@ -1,20 +1,29 @@
 """An AI agent's run as an explicit finite state machine."""
 
 from agentfsm.machine.definition import Definition, Row
-from agentfsm.machine.effects import Applied, Effect, NotApplied
+from agentfsm.machine.effects import EFFECT, Applied, Effect, NotApplied
 from agentfsm.machine.engine import Machine, TransitionRefused
 from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
 from agentfsm.machine.run import RUN, RunMachine, RunState
+from agentfsm.machine.shutdown import SHUTDOWN
 from agentfsm.machine.step import STEP, EffectStatus, StepStatus
 from agentfsm.machine.validation import InvalidDefinition
-from agentfsm.runtime.context import current_run, current_step
-from agentfsm.runtime.decorators import model, read, write
-from agentfsm.runtime.environment import observe
-from agentfsm.runtime.errors import (
+from agentfsm.machine.write import WRITE
+from agentfsm.runtime.api.callers import unguarded
+from agentfsm.runtime.api.context import current_run, current_step
+from agentfsm.runtime.api.decorators import model, read, write
+from agentfsm.runtime.api.observers import Observer
+from agentfsm.runtime.api.processes import run_process, run_process_sync
+from agentfsm.runtime.api.review import cancel, resolve, uncertain
+from agentfsm.runtime.api.run import Question, Run
+from agentfsm.runtime.api.supervisor import ConversationBusy, Supervisor, SupervisorClosed
+from agentfsm.runtime.base.environment import observe
+from agentfsm.runtime.base.errors import (
     AlreadyApplied,
     BudgetExceeded,
     EffectUncertain,
     MaxTurnsExceeded,
+    MayHaveHappened,
     NoActiveRun,
     NotApproved,
     Refused,
@@ -26,19 +35,17 @@ from agentfsm.runtime.errors import (
     ToolNotAllowed,
     UncountedUsage,
 )
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.limits import Budget
-from agentfsm.runtime.review import cancel, resolve, uncertain
-from agentfsm.runtime.run import Question, Run
-from agentfsm.runtime.subprocesses import run_process, run_process_sync
-from agentfsm.runtime.supervisor import ConversationBusy, Supervisor, SupervisorClosed
+from agentfsm.runtime.base.limits import Budget
 from agentfsm.store import open_store
 from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
 from agentfsm.store.protocol import Store, StoreError
 
 __all__ = [
+    "EFFECT",
     "RUN",
+    "SHUTDOWN",
     "STEP",
+    "WRITE",
     "AlreadyApplied",
     "Applied",
     "Budget",
@@ -52,6 +59,7 @@ __all__ = [
     "InvalidDefinition",
     "Machine",
     "MaxTurnsExceeded",
+    "MayHaveHappened",
     "NoActiveRun",
     "NotApplied",
     "NotApproved",
@@ -92,5 +100,6 @@ __all__ = [
     "run_process",
     "run_process_sync",
     "uncertain",
+    "unguarded",
     "write",
 ]

@@ -13,12 +13,11 @@ from agentfsm.cli.output import AsJson, say, say_json, table
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, command, full_id, opened
 from agentfsm.machine.run import ENDS
 from agentfsm.machine.text import ago, counted
-from agentfsm.store import operations
+from agentfsm.store import operations, pruning
 from agentfsm.store.protocol import StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62
-_PRUNED_AT_ONCE = 2000
 _NOT_YET = "This store has no run {!r} yet. If one starts with that id, it is cancelled at once."
 
 
@@ -139,12 +138,5 @@ def prune(
         for run in owned:
             if run.lease_until < before:
                 _reap(store, run.id)
-        removed = 0
-        while True:  # In parts, because live runs need the file for their writes and leases.
-            with store.transaction() as tx:
-                pruned = tx.prune(before, limit=_PRUNED_AT_ONCE)
-            if not any(pruned):
-                break
-            removed += pruned.runs
-            time.sleep(_POLL)
+        removed = pruning.prune(store, before).runs
     say_json({"removed": removed}) if as_json else say(f"Removed {counted(removed, 'run')}.")

@@ -10,7 +10,7 @@ from agentfsm.machine.run import ENDS, RUN, RunMachine
 
 def _end_of(*triggers: str, unknown: int = 0) -> str:
     run = RunMachine()
-    run.unknown = unknown
+    run.set_facts(unknown=unknown)
     for trigger in (*triggers, "drained", "quiesced", "settle"):
         run.attempt(trigger)
     return run.state

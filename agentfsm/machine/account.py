@@ -13,7 +13,7 @@ from functools import partial
 from attrs import field, frozen
 
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.records import _ENDINGS, Record
+from agentfsm.machine.records import WHY_IT_ENDED, Record
 from agentfsm.machine.run import ENDS, RUN
 from agentfsm.machine.step import OPEN_STATUSES, EffectStatus
 from agentfsm.machine.text import moment
@@ -117,7 +117,7 @@ class Account:
             return "Its process has gone silent, so nothing is running it."
         if self.stop_reason is None:
             return "It has not ended."
-        sentences = [_ENDINGS[self.stop_reason]]
+        sentences = [WHY_IT_ENDED[self.stop_reason]]
         if self.state not in ENDS:
             sentences.append("It is still ending.")
         elif self.state == "effect_uncertain" and not self.doubts:
@@ -197,7 +197,7 @@ class _Reader:
         if record.machine == "run" and child and is_first:
             return entry(name=f"child {child}", kind="run", result=last.dest, seconds=last.at - record.at, child=None)
         if record.machine == "run" and not child and record.trigger in _STOPS:
-            return entry(name=record.trigger, kind="stop", result=_ENDINGS[record.trigger])
+            return entry(name=record.trigger, kind="stop", result=WHY_IT_ENDED[record.trigger])
         return None
 
 

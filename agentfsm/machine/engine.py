@@ -6,12 +6,14 @@ threads serialises the calls.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any, ClassVar
 
 import transitions
-from transitions.core import Transition
+from transitions.core import EventData, State, Transition
 
-from agentfsm.machine.definition import Actor, Definition, Name, Row, name_of
+from agentfsm.machine.definition import Actor, Definition, Guard, Name, Row, name_of
 
 
 class TransitionRefused(Exception):
@@ -23,72 +25,83 @@ class TransitionRefused(Exception):
 
 
 class Edge(Transition):
-    """A row, from one of its sources. Rows have no callbacks, so this leaves out the library's dispatch of them."""
+    """A row, from one of its sources. The library's own `execute` tests its guards and takes it."""
 
-    def __init__(self, *args: Any, row: Row, table: Table, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, source: str, row: Row, table: Table, guards: Mapping[str, Any]) -> None:
+        conditions: Any = [guards[name] for name in row.guards]
+        super().__init__(source, row.dest or source, conditions, [guards[name] for name in row.unless])
         self.row = row
         self.row_id = row.id
         self.table = table
-        self.target = row.dest
-        self.tests: list[tuple[Any, bool]] = [(condition.func, condition.target) for condition in self.conditions]
+        self._entered = None if row.dest is None else table.get_state(row.dest)
+        self._target = None if row.dest is None else table.members[row.dest]
 
-    def execute(self, model: Any, facts: Any) -> bool:  # type: ignore[override]
-        for guard, wanted in self.tests:
-            if (not guard(facts)) is wanted:
-                return False
-        if self.target is not None:
-            self.table.set_state(self.target, model)
-        return True
+    def _change_state(self, event_data: EventData) -> None:
+        # The library would look the state up three times, and run exit callbacks, which no state has.
+        if self._entered is not None:
+            event_data.model.state = self._target  # type: ignore[attr-defined]
+            if self._entered.on_enter:
+                self._entered.enter(event_data)
 
 
 class _Event(transitions.Event):
-    def trigger(self, model: Any, facts: Any) -> Any:
-        edges: Any = self.transitions.get(model.state, ())
-        for edge in edges:
-            if edge.execute(model, facts):
+    def _trigger(self, event_data: Any) -> Any:
+        # This leaves out the machine-wide callback lists, which are empty, and returns the row that was taken.
+        for edge in self.transitions.get(event_data.model.state, ()):
+            if edge.execute(event_data):
                 return edge
         return None
 
 
 class Table(transitions.Machine):
-    """A definition, compiled."""
+    """A definition, compiled for one class of machine."""
 
     event_cls = _Event
-    transition_cls = Edge
 
-    def __init__(self, definition: Definition) -> None:
-        super().__init__(model=None, states=list(definition.states), initial=None, auto_transitions=False)
+    def __init__(self, definition: Definition, cls: type[Machine]) -> None:
+        states = [State(name, on_enter=cls.entry_actions.get(name)) for name in definition.states]
+        super().__init__(model=None, states=states, initial=None, auto_transitions=False)
         self.definition = definition
+        self.members = {name: name if cls.state_type is None else cls.state_type(name) for name in definition.states}
+        self.triggers_of = {actor: {row.trigger for row in definition.rows if actor in row.by} for actor in Actor}
+        guards = {name: _exact(guard) for name, guard in definition.guards.items()}
         for row in definition.rows:
-            conditions: Any = [definition.guards[name] for name in row.guards]
-            unless: Any = [definition.guards[name] for name in row.unless]
             # One source at a time, since the library reads a state named "*" or "=" as a wildcard.
             event = self.events.setdefault(row.trigger, self._create_event(row.trigger, self))
             for source in row.source:
-                event.add_transition(Edge(source, row.dest or source, conditions, unless, row=row, table=self))
+                event.add_transition(Edge(source, row, self, guards))
 
     @staticmethod
-    def of(definition: Definition) -> Table:
-        # Kept on the definition, as `cached_property` would, so that the two are collected together.
-        table: Table | None = vars(definition).get("_table")
-        return table or vars(definition).setdefault("_table", Table(definition))
+    def of(definition: Definition, cls: type[Machine]) -> Table:
+        # Tables are kept on their definition, as `cached_property` would, so that they are collected together.
+        tables: dict[type, Table] = definition.__dict__.get("_tables") or definition.__dict__.setdefault("_tables", {})
+        return tables.get(cls) or tables.setdefault(cls, Table(definition, cls))
 
-    def set_state(self, state: Any, model: Any = None) -> None:
-        model.state = state
+
+def _exact(guard: Guard) -> Guard:
+    """`transitions` compares a guard's value with `True`, and a user's guard may return any truthy value."""
+    is_ours = getattr(guard, "__module__", "").startswith(f"{__package__}.")
+    return guard if is_ours else lambda facts: bool(guard(facts))
 
 
 class Machine:
     """One instance of a definition, driven synchronously."""
 
-    __slots__ = ("_events", "definition", "state")
+    __slots__ = ("_table", "definition", "state")
+
+    state_type: ClassVar[type[StrEnum] | None] = None
+    """A built-in machine's states are members of this enum."""
+    entry_actions: ClassVar[Mapping[str, Any]] = {}
+    """By state: a function that is called with the facts when a row leads there. It may fire the next trigger."""
 
     def __init__(self, definition: Definition, state: Name | None = None) -> None:
         self.definition = definition
-        self._events = Table.of(definition).events
-        self.state = definition.initial if state is None else name_of(state)
-        if state is not None and self.state not in definition.states:
-            raise ValueError(f"Machine {definition.name!r} has no state {state!r}. It has {list(definition.states)}.")
+        self._table = table = Table.of(definition, type(self))
+        try:
+            self.state: str = table.members[definition.initial if state is None else name_of(state)]
+        except KeyError:
+            known = list(definition.states)
+            raise ValueError(f"Machine {definition.name!r} has no state {state!r}. It has {known}.") from None
 
     def fire(self, trigger: Name, facts: Any = None, *, by: Actor | str | None = None) -> Row:
         """Take the first row whose guards pass on `facts` (by default this machine), or raise `TransitionRefused`.
@@ -98,7 +111,7 @@ class Machine:
         trigger = name_of(trigger)
         facts = self if facts is None else facts
         rows = self.definition.rows_for(self.state, trigger)
-        refusal = f"{trigger!r} is refused in state {self.state!r}"
+        refusal = f"{trigger!r} is refused in state {str(self.state)!r}"
         if not rows:
             possible = [name for name in self.definition.triggers if self.definition.rows_for(self.state, name)]
             raise TransitionRefused(f"{refusal}: no row has it. Rows from here have {possible or 'no trigger'}.")
@@ -113,12 +126,26 @@ class Machine:
         guards = tuple(dict.fromkeys(guard for row in rows for guard in self._objections(row, facts)[:1]))
         raise TransitionRefused(f"{refusal} by the guard {' and '.join(map(repr, guards))}.", guards)
 
-    def attempt(self, trigger: str, facts: Any = None) -> Edge | None:
-        """Like `fire`, but a refusal is `None`."""
-        return self._events[trigger].trigger(self, self if facts is None else facts)  # type: ignore[return-value]
+    def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
+        """Like `fire`, but a refusal is `None`. With `by`, the trigger must be one that this actor has a row for."""
+        table = self._table
+        if by is not None and trigger not in table.triggers_of[by]:
+            return None
+        return table.events[trigger].trigger(self, self if facts is None else facts)  # type: ignore[return-value]
+
+    def take_first(self, rows: Iterable[Row], facts: Any) -> Edge | None:
+        """Takes the first of these rows, which start from the current state, whose guards pass."""
+        for edge in [self.edge(self.state, row) for row in rows]:
+            if edge.execute(EventData(None, None, self._table, self, args=(facts,), kwargs={})):
+                return edge
+        return None
+
+    def restore(self, state: str) -> None:
+        """Goes back to a stored state. This is no transition: the row that led there was taken before."""
+        self.state = self._table.members[state]
 
     def edge(self, source: str, row: Row) -> Edge:
-        edges: Any = self._events[row.trigger].transitions[source]
+        edges: Any = self._table.events[row.trigger].transitions[source]
         return next(edge for edge in edges if edge.row is row)  # type: ignore[no-any-return]
 
     def _objections(self, row: Row, facts: Any) -> list[str]:
@@ -127,4 +154,4 @@ class Machine:
         return failed + [f"not {name}" for name in row.unless if guards[name](facts)]
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.definition.name!r} in {self.state!r}>"
+        return f"<{type(self).__name__} {self.definition.name!r} in {str(self.state)!r}>"

@@ -32,6 +32,8 @@ class Record:
     effect_status: EffectStatus | None = None
     by: str | None = None
     """The reviewer, for a verdict."""
+    error: str | None = None
+    """The name of the error's type, on the row that an error has caused."""
 
     @classmethod
     def of(cls, edge: Edge, machine: Literal["run", "step", "phase"], **fields: Any) -> Record:
@@ -95,7 +97,7 @@ class StepRecord:
     text: str | None = _payload()
 
 
-_ENDINGS = {
+WHY_IT_ENDED = {
     "finish": "The agent returned.",
     "stop": "It was asked to stop.",
     "cancel": "It was cancelled.",
@@ -121,6 +123,8 @@ class Outcome:
     phase: str | None = None
     steps: tuple[StepRecord, ...] = ()
     uncertain: tuple[Effect, ...] = ()
+    not_asked_again: tuple[Effect, ...] = ()
+    """Writes that an earlier attempt made after its last checkpoint, and that this resume never asked for."""
     still_running: tuple[str, ...] = ()
     """The names of the steps, cleanups or agent that would not stop."""
     turns: int = 0
@@ -129,11 +133,13 @@ class Outcome:
     resumable: bool = False
     stored: bool = True
     hints: tuple[str, ...] = ()
+    history: list[Any] | None = _payload()
+    """Through an integration: the framework's messages, with one true result for each tool call."""
     cause: Any = _payload()
     error: BaseException | None = _payload()
 
     def __str__(self) -> str:
-        why = _ENDINGS[self.stop_reason].replace("budget.", f"budget of {self.limit}.")
+        why = WHY_IT_ENDED[self.stop_reason].replace("budget.", f"budget of {self.limit}.")
         if self.stop_reason == "fail" and self.error is not None:
             why = f"It failed with {type(self.error).__name__}."
         lines = [f"Run {self.run_id}: {self.state} after {_count(self.turns, 'turn')}, {self.seconds:.2f} s. {why}"]
@@ -142,9 +148,11 @@ class Outcome:
             lines.append("  Steps: " + _listed([text if n == 1 else f"{text} ({n})" for text, n in tally.items()]))
         raised = {s.idempotency_key: f" (it raised {type(s.error).__name__})" for s in self.steps if s.error}
         for effect in self.uncertain:
-            subject = "" if effect.subject is None else f" for {effect.subject}"
             key = effect.idempotency_key
-            lines.append(f"  May have happened: {effect.tool_name}{subject}, key {key}{raised.get(key, '')}")
+            lines.append(f"  May have happened: {effect.title}, key {key}{raised.get(key, '')}")
+        if self.not_asked_again:
+            titles = _listed([effect.title for effect in self.not_asked_again])
+            lines.append(f"  Happened before this resume, and not asked for again: {titles}")
         if self.still_running:
             lines.append(f"  Still running: {_listed(list(self.still_running))}")
         if not self.stored:

@@ -59,6 +59,16 @@ def turns_left(run: RunMachine) -> bool:
     return run.turns < run.max_turns and (run.parent is None or turns_left(run.parent))
 
 
+def budget_left(run: RunMachine) -> bool:
+    """This run, and each run around it, is short of its budget's tokens, cost and time."""
+    return run.limit_reached is None or run.limit_reached(False) is None
+
+
+def tool_budget_left(run: RunMachine) -> bool:
+    """This run, and each run around it, is short of its budget's tokens, cost, time and tool calls."""
+    return run.limit_reached is None or run.limit_reached(True) is None
+
+
 def idle(run: RunMachine) -> bool:
     """No step is open."""
     return not (run.models or run.tools)
@@ -94,6 +104,7 @@ def _stopped_by(*reasons: str) -> Callable[[RunMachine], bool]:
 
 _CALLER, _AGENT, _RUNTIME = Actor.CALLER, Actor.AGENT, Actor.RUNTIME
 _BUSY = ("calling_model", "running_tools")
+_MAY_ASK = ("may_start", "turns_left", "budget_left")
 
 RUN = Definition(
     name="run",
@@ -102,7 +113,8 @@ RUN = Definition(
     final=ENDS,
     groups={"live": LIVE, "working": WORKING},
     guards={
-        **{g.__name__: g for g in (may_start, turns_left, idle, no_tools, no_lookup_open, effects_unknown, resumable)},
+        **{guard.__name__: guard for guard in (may_start, turns_left, budget_left, tool_budget_left)},
+        **{guard.__name__: guard for guard in (idle, no_tools, no_lookup_open, effects_unknown, resumable)},
         "by_finish": _stopped_by("finish", "stop"),
         "by_cancel": _stopped_by("cancel"),
         "by_deadline": _stopped_by("deadline"),
@@ -111,9 +123,9 @@ RUN = Definition(
         "by_failure": _stopped_by("fail", "owner_lost", "escalate"),
     },
     rows=[
-        Row("start_model", WORKING[:2], "calling_model", guards=("may_start", "turns_left"), by=_AGENT, path="normal"),
-        Row("start_model", "running_tools", guards=("may_start", "turns_left"), by=_AGENT),
-        Row("start_tool", WORKING, "running_tools", guards="may_start", by=_AGENT, path="normal"),
+        Row("start_model", WORKING[:2], "calling_model", guards=_MAY_ASK, by=_AGENT, path="normal"),
+        Row("start_model", "running_tools", guards=_MAY_ASK, by=_AGENT),
+        Row("start_tool", WORKING, "running_tools", guards=("may_start", "tool_budget_left"), by=_AGENT, path="normal"),
         Row("step_ended", _BUSY, "ready", guards="idle", by=_RUNTIME, path="normal"),
         Row("step_ended", "running_tools", "calling_model", guards="no_tools", by=_RUNTIME),
         Row("step_ended", (*_BUSY, "reconciling", "draining", "stopping"), by=_RUNTIME),
@@ -152,9 +164,10 @@ class RunMachine(Machine):
     """
 
     __slots__ = (
-        *("clock", "deadline", "lease_until", "max_turns", "parent"),
+        *("clock", "deadline", "lease_until", "limit_reached", "max_turns", "parent"),
         *("final", "lookups", "models", "stop_reason", "tools", "turns", "unknown"),
     )
+    state_type = RunState
 
     def __init__(
         self,
@@ -163,6 +176,7 @@ class RunMachine(Machine):
         deadline: float = inf,
         clock: Callable[[], float] = lambda: 0.0,
         parent: RunMachine | None = None,
+        limit_reached: Callable[[bool], object | None] | None = None,
         definition: Definition = RUN,
         state: str | None = None,
     ) -> None:
@@ -172,20 +186,19 @@ class RunMachine(Machine):
         self.lease_until = inf
         self.clock = clock
         self.parent = parent
+        self.limit_reached = limit_reached
+        """Given whether the step is a tool, this returns the budget's limit that leaves no room for it."""
         self.turns = self.models = self.tools = self.lookups = self.unknown = 0
         self.stop_reason: str | None = None
         self.final = False
 
-    def attempt(self, trigger: str, facts: Any = None) -> Edge | None:
-        edge: Any = self._events[trigger].trigger(self, self)
+    def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
+        edge = Machine.attempt(self, trigger, self, by)
         if edge is None:
             return None
         if trigger == "start_model":
             self.models += 1
-            run: RunMachine | None = self
-            while run is not None:
-                run.turns += 1
-                run = run.parent
+            self._count_turn()
         elif trigger == "start_tool":
             self.tools += 1
         elif trigger == "uncertain_effect":
@@ -194,7 +207,17 @@ class RunMachine(Machine):
             self.stop_reason = trigger
         elif trigger == "resume":
             self.stop_reason = None
-        return edge  # type: ignore[no-any-return]
+        return edge
+
+    def _count_turn(self) -> None:
+        self.turns += 1
+        if self.parent is not None:
+            self.parent._count_turn()
+
+    def set_facts(self, **facts: Any) -> None:
+        """Sets facts that no trigger keeps: `deadline`, `lease_until`, `final`, `unknown`, and a resumed run's."""
+        for name, value in facts.items():
+            setattr(self, name, value)
 
     def end_step(self, *, model: bool) -> Edge | None:
         """An open model call, or an open tool, has ended. `None` if there was none."""
@@ -204,7 +227,7 @@ class RunMachine(Machine):
             self.models -= 1
         else:
             self.tools -= 1
-        return self._events["step_ended"].trigger(self, self)  # type: ignore[return-value]
+        return Machine.attempt(self, "step_ended", self)
 
     def end_lookup(self, *, known: bool) -> Edge | None:
         """A reconciliation has ended. `None` if no row applies: others are open, or the run is stopping anyway."""

@@ -9,7 +9,7 @@ Invariants:
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Protocol
 
 from agentfsm.machine.definition import Actor, Definition, Row
 from agentfsm.machine.engine import Edge, Machine
@@ -44,9 +44,27 @@ class EffectStatus(StrEnum):
     COMPENSATED = "compensated"
 
 
+class Preconditions(Protocol):
+    """What only the running step can tell."""
+
+    def has_time(self) -> bool: ...
+
+    def phase_allows(self) -> bool: ...
+
+
 def run_allows(step: StepMachine) -> bool:
     """The step's run has not stopped, and passes its own guard `may_start`."""
     return step.facts.stop_reason is None and may_start(step.facts)
+
+
+def phase_allows(step: StepMachine) -> bool:
+    """The step is a model call, or a tool that the phase of its run, and of each run around it, allows."""
+    return step.preconditions is None or step.preconditions.phase_allows()
+
+
+def has_time(step: StepMachine) -> bool:
+    """As much time is left as the step `needs`."""
+    return step.preconditions is None or step.preconditions.has_time()
 
 
 def started(step: StepMachine) -> bool:
@@ -60,6 +78,7 @@ def sent(step: StepMachine) -> bool:
 
 
 _RUNTIME = Actor.RUNTIME
+_MAY_START = ("run_allows", "phase_allows", "has_time")
 _BEGUN = ("awaiting_input", "running")
 
 STEP = Definition(
@@ -68,18 +87,21 @@ STEP = Definition(
     initial="pending",
     final=("succeeded", "failed", "cancelled", "timed_out", "skipped", "effect_uncertain"),
     groups={"begun": _BEGUN},
-    guards=[run_allows, started, sent],
+    guards=[run_allows, phase_allows, has_time, started, sent],
     rows=[
-        Row("start", "pending", "running", guards="run_allows", by=_RUNTIME, path="normal"),
+        Row("start", "pending", "running", guards=_MAY_START, by=_RUNTIME, path="normal"),
         Row("skip", "pending", "skipped", by=_RUNTIME, path="stop"),
+        Row("skip", "awaiting_input", "cancelled", unless="started", by=_RUNTIME, path="stop"),
         Row("replay", "pending", "succeeded", by=_RUNTIME),
         Row("ask", ("pending", "running"), "awaiting_input", guards="run_allows", by=_RUNTIME),
         Row("answer", "awaiting_input", "running", guards=("run_allows", "started"), by=Actor.CALLER),
         Row("answer", "awaiting_input", "pending", guards="run_allows", by=Actor.CALLER),
         Row("succeed", "running", "succeeded", by=_RUNTIME, path="normal"),
-        Row("decline", "running", "failed", guards="sent", by=_RUNTIME),
-        Row("fail", "running", "effect_uncertain", guards="sent", by=_RUNTIME),
-        Row("fail", "running", "failed", by=_RUNTIME),
+        Row("succeed", "awaiting_input", "effect_uncertain", guards="sent", by=_RUNTIME),
+        Row("succeed", "awaiting_input", "cancelled", by=_RUNTIME),
+        Row("decline", _BEGUN, "failed", guards="sent", by=_RUNTIME),
+        Row("fail", _BEGUN, "effect_uncertain", guards="sent", by=_RUNTIME),
+        Row("fail", _BEGUN, "failed", by=_RUNTIME),
         Row("cancel", _BEGUN, "effect_uncertain", guards="sent", by=_RUNTIME, path="stop"),
         Row("cancel", _BEGUN, "cancelled", by=_RUNTIME, path="stop"),
         Row("time_out", _BEGUN, "effect_uncertain", guards="sent", by=_RUNTIME, path="stop"),
@@ -112,24 +134,33 @@ def effect_status(kind: StepKind, status: str, last_trigger: str | None, *, star
 class StepMachine(Machine):
     """`STEP` with its facts, among them those of its run."""
 
-    __slots__ = ("facts", "kind", "last_trigger", "started")
+    __slots__ = ("facts", "kind", "last_trigger", "preconditions", "started")
+    state_type = StepStatus
 
     def __init__(
-        self, kind: StepKind, run: RunMachine, *, definition: Definition = STEP, state: str | None = None
+        self,
+        kind: StepKind,
+        run: RunMachine,
+        preconditions: Preconditions | None = None,
+        *,
+        definition: Definition = STEP,
+        state: str | None = None,
+        started: bool = False,
     ) -> None:
-        super().__init__(definition, state)
+        Machine.__init__(self, definition, state)
         self.kind = kind
         self.facts = run
-        self.started = False
+        self.preconditions = preconditions
+        self.started = started
         self.last_trigger: str | None = None
 
-    def attempt(self, trigger: str, facts: Any = None) -> Edge | None:
-        edge: Any = self._events[trigger].trigger(self, self)
+    def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
+        edge = Machine.attempt(self, trigger, self, by)
         if edge is not None:
             self.last_trigger = trigger
             if trigger == "start":
                 self.started = True
-        return edge  # type: ignore[no-any-return]
+        return edge
 
     @property
     def effect_status(self) -> EffectStatus:

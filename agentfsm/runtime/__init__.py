@@ -1,5 +1,9 @@
-"""Runs an agent under the machine.
+"""Runs an agent under the tables. Each folder imports only those below it.
 
-A step's path: `decorators` → `calls` (the caller's side) → `execution` (the run's table) → `step` (its own table) →
-`work` (the user's code, detached). A write goes on through `write` → `ledger` → `keeper` to the store.
+api          Run, the decorators, Supervisor, review, run_process
+lifecycle    one attempt at a run: its agent and its shutdown
+writes       a write's stages, the attempt's view of the ledger, reconciliation
+steps        the caller's side of a step, admission, questions, streams
+persistence  a run's session with its store
+base         an attempt's machine and journal, detached tasks, budgets, errors
 """

@@ -1,169 +1,130 @@
-"""A store in this process's memory. It is on the path of every write that names no other store."""
+"""A store in this process's memory. It is on the path of every write that names no other store.
+
+One lock serialises its transactions. A fork takes that lock first, so that a child never inherits it held.
+"""
 
 from __future__ import annotations
 
 import heapq
+import os
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from attrs import evolve
 
-from agentfsm.machine.effects import LAPSE, UNRESOLVED, Effect
+from agentfsm.machine.effects import UNRESOLVED, Effect
+from agentfsm.machine.ledger import LAPSE, Reader, Timeline, is_needed
 from agentfsm.machine.records import Record
 from agentfsm.machine.step import EffectStatus
-from agentfsm.store.protocol import Pruned, Store, StoredRun
+from agentfsm.store.operations import in_doubt
+from agentfsm.store.protocol import Store, StoredRun
 
-_Audience = tuple[str | None, str | None]
-"""Whose attempts can meet a write: a conversation, or else a run."""
-
-
-def _audience(conversation: str | None, run_id: str) -> _Audience:
-    return (None, run_id) if conversation is None else (conversation, None)
+_Index = dict[str, dict[str, Effect]]
 
 
-def _missed(effect: Effect, attempts: Mapping[str, float]) -> bool:
-    """Whether the effect is unseen for later attempts, or for one of these (by token, with when it began)."""
-    if effect.seen_at is None:
-        return True
-    return any(token != effect.seen_by and began <= effect.seen_at for token, began in attempts.items())
+def _timeline_of(effect: Effect) -> str:
+    return Timeline.id_of(effect.conversation, effect.run_id)
 
 
-def _discard(index: dict[Any, Any], group: object, key: str | None) -> None:
-    members = index.get(group)
-    if members is not None:
-        members.pop(key, None)
-        if not members:
-            del index[group]
-
-
-class _Ledger:
-    """Effects by key, and their indexes."""
+class _Effects:
+    """Effects by key, and their indexes. Within a scope they are in the order in which they were sent."""
 
     def __init__(self) -> None:
         self.by_key: dict[str, Effect] = {}
-        self.by_run: dict[str, dict[str, Effect]] = {}
-        # Grouped by `seen_by` within a scope, so that an attempt passes over all of its own in one step.
-        self.by_scope: dict[str, dict[str | None, dict[str, Effect]]] = {}
+        self.by_scope: _Index = {}
+        self.by_run: _Index = {}
+        self.by_timeline: _Index = {}
+
+    def _places(self, effect: Effect) -> list[tuple[_Index, str]]:
+        places = [(self.by_scope, effect.scope), (self.by_run, effect.run_id), (self.by_timeline, _timeline_of(effect))]
+        return places if effect.holder in (None, effect.run_id) else [*places, (self.by_run, str(effect.holder))]
 
     def put(self, effect: Effect) -> Effect | None:
         key = effect.idempotency_key
-        old = self.pop(key)
+        old = self.by_key.get(key)
+        if old is not None and (old.sequence, old.run_id) != (effect.sequence, effect.run_id):
+            self.pop(key)
+        elif old is not None and old.holder not in (None, old.run_id):
+            _discard(self.by_run, str(old.holder), key)
         self.by_key[key] = effect
-        self.by_scope.setdefault(effect.scope, {}).setdefault(effect.seen_by, {})[key] = effect
-        self.by_run.setdefault(effect.run_id, {})[key] = effect
-        if effect.holder is not None:
-            self.by_run.setdefault(effect.holder, {})[key] = effect
+        for index, group in self._places(effect):
+            index.setdefault(group, {})[key] = effect
         return old
 
     def pop(self, key: str) -> Effect | None:
         old = self.by_key.pop(key, None)
-        if old is not None:
-            groups = self.by_scope[old.scope]
-            _discard(groups, old.seen_by, key)
-            if not groups:
-                del self.by_scope[old.scope]
-            _discard(self.by_run, old.run_id, key)
-            _discard(self.by_run, old.holder, key)
+        for index, group in () if old is None else self._places(old):
+            _discard(index, group, key)
         return old
 
 
-class _Forgetter:
-    """Drops each effect as soon as no call can meet it any more."""
-
-    def __init__(self, ledger: _Ledger) -> None:
-        self._ledger = ledger
-        self._attempts: dict[str, tuple[str | None, str]] = {}
-        self._live: dict[_Audience, dict[str, float]] = {}
-        # Both are in the order of their last change, so only their fronts need a look.
-        self._settled: OrderedDict[str, Effect] = OrderedDict()
-        self._held: dict[_Audience, OrderedDict[str, Effect]] = {}
-
-    def enter(self, token: str, conversation: str | None, run_id: str, now: float) -> None:
-        self._attempts[token] = conversation, run_id
-        self._live.setdefault(_audience(conversation, run_id), {})[token] = now
-
-    def leave(self, token: str) -> None:
-        if token not in self._attempts:
-            return
-        conversation, run_id = self._attempts.pop(token)
-        audience = _audience(conversation, run_id)
-        _discard(self._live, audience, token)
-        attempts = self._live.get(audience, {})
-        while (held := self._held.get(audience)) and not _missed(oldest := next(iter(held.values())), attempts):
-            self._drop(oldest)
-        if conversation is None and not attempts and run_id in self._ledger.by_run:
-            for effect in list(self._ledger.by_run[run_id].values()):
-                if effect.conversation is None and effect.status not in UNRESOLVED:
-                    self._drop(effect)
-
-    def changed(self, effect: Effect, now: float) -> None:
-        self._unlist(effect)
-        if effect.status in UNRESOLVED:
-            return
-        audience = _audience(effect.conversation, effect.run_id)
-        if effect.status is EffectStatus.COMPENSATED or not _missed(effect, self._live.get(audience, {})):
-            self._drop(effect)
-            return
-        self._settled[effect.idempotency_key] = effect
-        if effect.seen_at is not None:
-            self._held.setdefault(audience, OrderedDict())[effect.idempotency_key] = effect
-        self.drop_lapsed(now)
-
-    def drop_lapsed(self, now: float) -> None:
-        if self._attempts:  # A write lapses only for the attempts that begin a day after it.
-            token, whose = next(iter(self._attempts.items()))
-            now = self._live[_audience(*whose)][token]
-        while self._settled and now - (oldest := next(iter(self._settled.values()))).updated_at >= LAPSE:
-            self._drop(oldest)
-
-    def _unlist(self, effect: Effect) -> None:
-        old = self._settled.pop(effect.idempotency_key, None)
-        if old is not None and old.seen_at is not None:
-            _discard(self._held, _audience(old.conversation, old.run_id), old.idempotency_key)
-
-    def _drop(self, effect: Effect) -> None:
-        self._unlist(effect)
-        self._ledger.pop(effect.idempotency_key)
+def _discard(index: dict[str, dict[str, Any]], group: str, key: str) -> None:
+    members = index.get(group, {})
+    if members.pop(key, None) is not None and not members:
+        del index[group]
 
 
 class MemoryStore(Store):
-    """With `keeps_runs` it is like any other store. Without, it keeps only writes in flight, uncertain or unseen."""
+    """With `keeps_runs` it is like any other store. Without, it keeps only the effects that a call can still meet."""
 
     lanes = 0
 
     def __init__(self, *, keeps_runs: bool = False) -> None:
         self._keeps_runs = keeps_runs
         self._lock = threading.RLock()
-        self._ledger = _Ledger()
-        self._forgetter = _Forgetter(self._ledger)
+        self._epoch = time.time() - time.monotonic()  # No step of the wall clock makes a write or a lease lapse.
+        self._effects = _Effects()
+        self._timelines: dict[str, Timeline] = {}
         self._runs: dict[str, StoredRun] = {}
         self._checkpoints: dict[str, str] = {}
         # Each journal is a chain of (earlier batches, batch), which an undo can put back without a copy.
         self._journals: dict[str, tuple[Any, tuple[Record, ...]]] = {}
         self._cancels: dict[str, tuple[bool, float]] = {}
         self._cancelled = threading.Event()
+        self._readers: dict[str, dict[str, Reader]] = {}
+        """The live attempts on each timeline, by token."""
+        self._tidied: OrderedDict[str, float] = OrderedDict()
+        """When each timeline that still has effects was last tidied, the oldest first."""
+        with _forking:
+            _stores.add(self)
 
     @property
     def keeps_runs(self) -> bool:
         return self._keeps_runs
 
+    def now(self) -> float:
+        return self._epoch + time.monotonic()
+
     def transaction(self, *, write: bool = True, durable: bool = False) -> _Transaction:
         return _Transaction(self)
 
-    def enter(self, token: str, conversation: str | None, run_id: str) -> float:
-        """An attempt begins, at the time returned. What it has not seen is kept until it leaves."""
+    def enter(self, token: str, timeline_id: str, reader: Reader) -> None:
         with self._lock:
-            now = time.time()
-            if not self._keeps_runs:
-                self._forgetter.enter(token, conversation, run_id, now)
-            return now
+            self._readers.setdefault(timeline_id, {})[token] = reader
 
-    def leave(self, token: str) -> None:
+    def leave(self, token: str, timeline_id: str) -> None:
         with self._lock:
-            self._forgetter.leave(token)
+            _discard(self._readers, timeline_id, token)
+            now = self.now()
+            self._tidy(timeline_id, now)
+            while self._tidied and now - next(iter(self._tidied.values())) >= LAPSE:
+                self._tidy(next(iter(self._tidied)), now)
+
+    def _tidy(self, timeline_id: str, now: float) -> None:
+        readers = list(self._readers.get(timeline_id, {}).values())
+        for effect in list(self._effects.by_timeline.get(timeline_id, {}).values()):
+            if not is_needed(effect, readers, now):
+                self._effects.pop(effect.idempotency_key)
+        self._tidied.pop(timeline_id, None)
+        if timeline_id in self._effects.by_timeline:
+            self._tidied[timeline_id] = now
+        elif not readers:
+            self._timelines.pop(timeline_id, None)
 
     def await_cancels(self, timeout: float) -> bool:
         if cancelled := self._cancelled.wait(timeout):
@@ -173,43 +134,48 @@ class MemoryStore(Store):
     def close(self) -> None:
         """There is nothing to release."""
 
+    def _forked(self) -> None:
+        """The parent's runs don't go on in the child, so nothing there will ever answer for their writes."""
+        self._cancelled = threading.Event()
+        self._readers.clear()
+        for effect in list(self._effects.by_key.values()):
+            if effect.status is EffectStatus.IN_FLIGHT:
+                self._effects.put(in_doubt(effect, self.now()))
+
 
 class _Transaction:
     """Holds the store's one lock, changes rows in place, and puts the old ones back after an error."""
 
-    __slots__ = ("_ledger", "_old_effects", "_old_rows", "_store", "now")
+    __slots__ = ("_effects", "_old_effects", "_old_rows", "_store", "now")
 
     def __init__(self, store: MemoryStore) -> None:
         self._store = store
-        self._ledger = store._ledger
+        self._effects = store._effects
         self._old_rows: list[tuple[dict[str, Any], str, Any]] = []
         self._old_effects: dict[str, Effect | None] = {}
 
     def __enter__(self) -> _Transaction:
         self._store._lock.acquire()
-        self.now = time.time()
+        self.now = self._store.now()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        store = self._store
         try:
             if kind is not None:
                 self._undo()
-            elif not store._keeps_runs:
-                for key in self._old_effects:
-                    if effect := self._ledger.by_key.get(key):
-                        store._forgetter.changed(effect, self.now)
         finally:
-            store._lock.release()
+            self._store._lock.release()
 
     def _undo(self) -> None:
         for table, key, row in self._old_rows[::-1]:
             self._set(table, key, row)
         for key, effect in self._old_effects.items():
             if effect is None:
-                self._ledger.pop(key)
+                self._effects.pop(key)
             else:
-                self._ledger.put(effect)
+                self._effects.put(effect)
+                by_sequence = sorted(self._effects.by_scope[effect.scope].items(), key=lambda item: item[1].sequence)
+                self._effects.by_scope[effect.scope] = dict(by_sequence)
 
     def _set(self, table: dict[str, Any], key: str, row: object) -> None:
         self._old_rows.append((table, key, table.pop(key, None)))
@@ -223,6 +189,21 @@ class _Transaction:
         runs = reversed(self._store._runs.values())
         found = (run for run in runs if run.id.startswith(prefix) and state in (None, run.state))
         return heapq.nlargest(limit, found, key=lambda run: (run.created_at, run.id))
+
+    def unfinished_runs(self, conversation: str) -> list[StoredRun]:
+        return [
+            run for run in self._store._runs.values() if run.conversation == conversation and run.state != "completed"
+        ]
+
+    def old_runs(self, before: float, *, after_id: str, limit: int) -> list[StoredRun]:
+        old = (run for run in self._store._runs.values() if run.id > after_id and run.updated_at < before)
+        return heapq.nsmallest(limit, old, key=attrgetter("id"))
+
+    def drop_runs(self, run_ids: Sequence[str]) -> None:
+        store = self._store
+        for run_id in run_ids:
+            for table in (store._runs, store._checkpoints, store._journals):
+                self._set(table, run_id, None)
 
     def put_run(self, run: StoredRun) -> None:
         self._set(self._store._runs, run.id, run)
@@ -251,37 +232,54 @@ class _Transaction:
             self._set(self._store._journals, run_id, (self._store._journals.get(run_id), tuple(records)))
 
     def effect(self, key: str) -> Effect | None:
-        return self._ledger.by_key.get(key)
+        return self._effects.by_key.get(key)
 
-    def effects_in(self, scope: str, *, owner: str, since: float) -> list[Effect]:
-        groups = self._ledger.by_scope.get(scope)
-        if groups is None:
-            return []
-        return [
-            effect
-            for seen_by, group in groups.items()
-            if seen_by != owner
-            for effect in group.values()
-            if effect.seen_at is None or effect.seen_at > since
-        ]
+    def effects_in(self, scope: str, *, sent_after: int, cleared_after: int) -> list[Effect]:
+        found = []
+        for effect in reversed(self._effects.by_scope.get(scope, {}).values()):
+            if effect.sequence <= sent_after:
+                break
+            if effect.cleared is None or effect.cleared > cleared_after:
+                found.append(effect)
+        return found[::-1]
 
     def effects_of(self, run_id: str) -> list[Effect]:
-        return _oldest_first(self._ledger.by_run.get(run_id, {}).values())
+        return _oldest_first(self._effects.by_run.get(run_id, {}).values())
 
     def unresolved(self, *, prefix: str = "") -> list[Effect]:
-        effects = self._ledger.by_key.items()
+        effects = self._effects.by_key.items()
         return _oldest_first(
             effect for key, effect in effects if effect.status in UNRESOLVED and key.startswith(prefix)
         )
 
     def put_effect(self, effect: Effect) -> None:
-        self._old_effects.setdefault(effect.idempotency_key, self._ledger.put(effect))
+        self._old_effects.setdefault(effect.idempotency_key, self._effects.put(effect))
 
-    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
+    def _confirmed(self, keys: Sequence[str]) -> list[Effect]:
+        return [effect for effect in map(self.effect, keys) if effect and effect.status is EffectStatus.CONFIRMED]
+
+    def clear(self, keys: Sequence[str], sequence: int) -> None:
+        for effect in self._confirmed(keys):
+            if effect.cleared is None:
+                self.put_effect(evolve(effect, cleared=sequence))
+
+    def keep(self, keys: Sequence[str], run_id: str) -> None:
+        for effect in self._confirmed(keys):
+            self.put_effect(evolve(effect, kept_by=(*effect.kept_by, run_id)))
+
+    def old_effects(self, before: float, *, after_key: str, limit: int) -> list[Effect]:
+        old = (effect for key, effect in self._effects.by_key.items() if key > after_key and effect.updated_at < before)
+        return heapq.nsmallest(limit, old, key=attrgetter("idempotency_key"))
+
+    def drop_effects(self, keys: Sequence[str]) -> None:
         for key in keys:
-            effect = self.effect(key)
-            if effect is not None and effect.status is EffectStatus.CONFIRMED:
-                self.put_effect(evolve(effect, seen_by=by or effect.seen_by, seen_at=effect.seen_at or at))
+            self._old_effects.setdefault(key, self._effects.pop(key))
+
+    def timeline(self, timeline_id: str) -> Timeline:
+        return self._store._timelines.get(timeline_id) or Timeline(timeline_id)
+
+    def put_timeline(self, timeline: Timeline) -> None:
+        self._set(self._store._timelines, timeline.id, timeline)
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         requests = self._store._cancels
@@ -294,57 +292,45 @@ class _Transaction:
     def drop_cancel(self, run_id: str) -> None:
         self._set(self._store._cancels, run_id, None)
 
-    def prune(self, before: float, *, limit: int) -> Pruned:
-        store, ledger = self._store, self._ledger
-        if not store._keeps_runs:
-            store._forgetter.drop_lapsed(self.now)
-            return Pruned(0, 0)
-        live: dict[_Audience, dict[str, float]] = {}
-        for run in store._runs.values():
-            if run.owner is not None:
-                live.setdefault(_audience(run.conversation, run.id), {})[run.owner] = run.knows_until
-        pinned = {
-            effect.run_id
-            for effect in ledger.by_key.values()
-            if effect.updated_at >= before or self._matters(effect, {})
-        }
-        stale = [
-            key
-            for key, effect in ledger.by_key.items()
-            if effect.updated_at < before
-            and not self._matters(effect, live.get(_audience(effect.conversation, effect.run_id), {}))
-            and not self._awaits_a_resume(effect, before, pinned)
-        ][:limit]
-        for key in stale:
-            self._old_effects.setdefault(key, ledger.pop(key))
-        old = [run.id for run in store._runs.values() if run.owner is None and run.updated_at < before]
-        removed = [run_id for run_id in old if run_id not in ledger.by_run][:limit]
-        for run_id in removed:
-            for table in (store._runs, store._checkpoints, store._journals):
-                self._set(table, run_id, None)
+    def drop_leftovers(self, before: float) -> None:
+        store = self._store
+        in_use = {Timeline.id_of(run.conversation, run.id) for run in store._runs.values()}
+        for timeline_id in store._timelines.keys() - in_use - self._effects.by_timeline.keys() - store._readers.keys():
+            self._set(store._timelines, timeline_id, None)
         for run_id, (_, asked_at) in list(store._cancels.items()):
             if asked_at < before and run_id not in store._runs:
                 self.drop_cancel(run_id)
-        return Pruned(len(removed), len(stale))
-
-    def _awaits_a_resume(self, effect: Effect, before: float, pinned: set[str]) -> bool:
-        run = self.run(effect.run_id)
-        if run is None or run.state == "completed" or run.final or effect.status is not EffectStatus.CONFIRMED:
-            return False
-        stays = run.owner is not None or run.updated_at >= before or run.id in pinned
-        return stays and (effect.seen_at is None or effect.seen_at > run.knows_until)
-
-    def _matters(self, effect: Effect, attempts: Mapping[str, float]) -> bool:
-        if effect.status in UNRESOLVED:
-            return True
-        if effect.status is EffectStatus.COMPENSATED or self.now - effect.updated_at >= LAPSE:
-            return False
-        return effect.status is EffectStatus.NOT_APPLIED or _missed(effect, attempts)
 
 
 def _oldest_first(effects: Iterable[Effect]) -> list[Effect]:
     return sorted(effects, key=lambda effect: (effect.sent_at, effect.idempotency_key))
 
+
+_stores: weakref.WeakSet[MemoryStore] = weakref.WeakSet()
+_forking = threading.RLock()
+_locked_for_fork: list[MemoryStore] = []
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    _locked_for_fork.extend(_stores)
+    for store in _locked_for_fork:
+        store._lock.acquire()
+
+
+def _after_fork() -> None:
+    while _locked_for_fork:
+        _locked_for_fork.pop()._lock.release()
+    _forking.release()
+
+
+def _in_child() -> None:
+    for store in _locked_for_fork:
+        store._forked()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
 
 _DEFAULT = MemoryStore()
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import evolve
 
-from agentfsm.machine.effects import UNRESOLVED, Effect
+from agentfsm.machine.definition import Actor
+from agentfsm.machine.effects import UNRESOLVED, Effect, EffectTrigger, Finding, move
+from agentfsm.machine.ledger import Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.run import ENDS, RunMachine
 from agentfsm.machine.step import OPEN_STATUSES, EffectStatus, StepKind, StepMachine
@@ -43,7 +46,7 @@ def has_lapsed(run: StoredRun, now: float) -> bool:
 
 def _machine(run: StoredRun) -> RunMachine:
     machine = RunMachine(state=run.state)
-    machine.stop_reason, machine.final = run.stop_reason, run.final
+    machine.set_facts(stop_reason=run.stop_reason, final=run.final)
     return machine
 
 
@@ -61,7 +64,8 @@ def create(tx: Transaction, run: StoredRun) -> StoredRun:
     stored = tx.run(run.id)
     if stored is not None and stored.owner != run.owner:
         raise RunExists(f"The store already has a run {run.id!r}. Give this one another id, or use Run.resume.")
-    run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, knows_until=tx.now, updated_at=tx.now)
+    began = 0 if run.conversation is None else tx.timeline(Timeline.id_of(run.conversation, run.id)).sequence
+    run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, began=began, updated_at=tx.now)
     tx.put_run(run)
     return run
 
@@ -90,7 +94,7 @@ def resume(tx: Transaction, run_id: str, token: str) -> StoredRun:
     _doubt_what_it_holds(tx, run_id)  # An intent whose commit gave no answer may have outlasted the run.
     machine = _machine(run)
     tx.append(run_id, [_fire(machine, "resume", run_id, tx.now)])
-    run = evolve(run, state=machine.state, stop_reason=None, attempt=run.attempt + 1, owner=token, journalled=0)
+    run = evolve(run, state=str(machine.state), stop_reason=None, attempt=run.attempt + 1, owner=token, journalled=0)
     run = evolve(run, lease_until=tx.now + LEASE, updated_at=tx.now)
     tx.put_run(run)
     return run
@@ -110,7 +114,7 @@ def reap(tx: Transaction, run: StoredRun) -> StoredRun:
     """Ends the attempt of an owner that has gone silent, and so fences it off."""
     _doubt_what_it_holds(tx, run.id)
     machine = _machine(run)
-    machine.unknown = len(uncertain_of(tx, run.id))
+    machine.set_facts(unknown=len(uncertain_of(tx, run.id)))
     lost = _fire(machine, "owner_lost", run.id, tx.now)
     behind = _records_behind(tx, run.id)
     steps = _close_steps([*tx.journal(run.id), *behind], machine.stop_reason, tx.now)
@@ -120,13 +124,18 @@ def reap(tx: Transaction, run: StoredRun) -> StoredRun:
     )
     if any(record.kind is StepKind.MODEL and record.dest == "cancelled" for record in steps):
         run = evolve(run, spending=evolve(run.spending, usage=Usage()))
-    return release(tx, evolve(run, state=machine.state, stop_reason=machine.stop_reason))
+    return release(tx, evolve(run, state=str(machine.state), stop_reason=machine.stop_reason))
 
 
 def _doubt_what_it_holds(tx: Transaction, run_id: str) -> None:
     for effect in tx.effects_of(run_id):
-        if effect.status is EffectStatus.IN_FLIGHT and effect.holder == run_id:
-            tx.put_effect(evolve(effect, status=EffectStatus.UNCERTAIN, holder=None, updated_at=tx.now))
+        if effect.holder == run_id:
+            tx.put_effect(in_doubt(effect, tx.now))
+
+
+def in_doubt(effect: Effect, now: float) -> Effect:
+    """The effect, made uncertain if it is in flight."""
+    return move(effect, EffectTrigger.DOUBT, now) or effect
 
 
 def _records_behind(tx: Transaction, run_id: str) -> list[Record]:
@@ -162,8 +171,7 @@ def _about(effect: Effect) -> dict[str, Any]:
 
 
 def _step_record(kind: Any, state: str, trigger: str, started: bool = True, **fields: Any) -> Record:
-    step = StepMachine(kind, RunMachine(), state=state)
-    step.started = started
+    step = StepMachine(kind, RunMachine(), state=state, started=started)
     edge = step.attempt(trigger)
     assert edge is not None, (step, trigger)
     return Record.of(edge, "step", kind=kind, effect_status=step.effect_status, **fields)
@@ -193,41 +201,29 @@ def current(tx: Transaction, effect: Effect) -> Effect:
     if holder is not None and has_lapsed(holder, tx.now):
         reap(tx, holder)
     elif holder is not None and holder.owner is None:
-        tx.put_effect(evolve(tx.effect(effect.idempotency_key) or effect, status=EffectStatus.UNCERTAIN, holder=None))
+        tx.put_effect(in_doubt(tx.effect(effect.idempotency_key) or effect, tx.now))
     return tx.effect(effect.idempotency_key) or effect
 
 
-def take(effect: Effect, run_id: str, now: float) -> Effect:
-    return evolve(effect, status=EffectStatus.IN_FLIGHT, holder=run_id, version=effect.version + 1, updated_at=now)
+def settle(tx: Transaction, finding: Finding) -> None:
+    """Stores a holder's verdict, if the effect's table still has a row for it."""
+    stored = tx.effect(finding.taken.idempotency_key)
+    if stored is not None and (settled := finding.applied_to(stored, tx.now)) is not None:
+        tx.put_effect(settled)
 
 
-def settle(tx: Transaction, verdict: Effect) -> None:
-    """Stores a holder's verdict, unless a later holder has taken over.
-
-    That the write has happened is always news, and so is that it has then been undone.
-    """
-    stored = tx.effect(verdict.idempotency_key)
-    if stored is None or stored.status is EffectStatus.COMPENSATED:
-        return
-    if stored.status is EffectStatus.CONFIRMED:
-        news = verdict.status is EffectStatus.COMPENSATED
-    else:
-        current_holder = stored.status in UNRESOLVED and _claim_of(stored) == _claim_of(verdict)
-        news = current_holder or verdict.status is EffectStatus.CONFIRMED
-    if news:
-        tx.put_effect(verdict if stored.version == verdict.version else evolve(verdict, version=stored.version + 1))
-
-
-def _claim_of(effect: Effect) -> tuple[int, str]:
-    """A claim whose commit has failed has the version that the next holder gets, but not its step."""
-    return effect.version, effect.step_id
+def complete(tx: Transaction, timeline_id: str, known: Sequence[str]) -> None:
+    """A run has completed, so the writes that it knew of are not lost for the runs that begin from now on."""
+    timeline = tx.timeline(timeline_id).after_completion()
+    tx.put_timeline(timeline)
+    tx.clear(known, timeline.sequence)
 
 
 def as_reviewed(tx: Transaction, effect: Effect) -> Effect:
     """Like `current`, and changes nothing."""
     holder = None if effect.status is not EffectStatus.IN_FLIGHT or effect.holder is None else tx.run(effect.holder)
     orphaned = holder is not None and (holder.owner is None or has_lapsed(holder, tx.now))
-    return evolve(effect, status=EffectStatus.UNCERTAIN) if orphaned else effect
+    return in_doubt(effect, effect.updated_at) if orphaned else effect
 
 
 def awaiting_review(tx: Transaction, *, prefix: str = "") -> list[Effect]:
@@ -248,9 +244,10 @@ def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by:
         return effect
     if effect.status is EffectStatus.IN_FLIGHT:
         raise CannotResolve(f"The effect {key} is in flight in run {effect.holder}. Wait for that, or cancel it.")
+    verdict = EffectTrigger.CONFIRM if applied else EffectTrigger.DECLINE
     if effect.status is not EffectStatus.UNCERTAIN:
         raise CannotResolve(f"The effect {key} is not uncertain: it is {effect.status}.")
-    effect = evolve(effect, status=status, result=result, version=effect.version + 1, updated_at=tx.now)
+    effect = move(effect, verdict, tx.now, by=Actor.REVIEWER, result=result, version=effect.version + 1) or effect
     tx.put_effect(effect)
     if journal:
         trigger = "confirm" if applied else "rule_out"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, Self
+from typing import Protocol, Self
 
 from attrs import frozen
 
 from agentfsm.machine.effects import Effect
+from agentfsm.machine.ledger import Reader, Timeline
 from agentfsm.machine.records import Record, Usage
 
 
@@ -52,19 +53,18 @@ class StoredRun:
     journalled: int = 0
     """How many records the owner has appended, so that a repeated commit appends none twice."""
     created_at: float = 0.0
-    knows_until: float = 0.0
-    """Its start, or its last checkpoint: the moment that a resumed agent goes back to."""
+    began: int = 0
+    """Its conversation's sequence when it first began."""
     updated_at: float = 0.0
 
-
-class Pruned(NamedTuple):
-    runs: int
-    effects: int
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.id, self.began, self.created_at)
 
 
 class Transaction(Protocol):
-    """All or nothing. In one that writes, no other transaction changes a run, effect or scope that it has read, even
-    if the read found nothing. The lists of `runs`, `unresolved` and `cancels` are only a view.
+    """All or nothing. In one that writes, no other transaction changes a run, effect, scope or timeline that it has
+    read, even if the read found nothing. The lists of runs, `unresolved`, `old_effects` and `cancels` are only a view.
     """
 
     @property
@@ -75,6 +75,15 @@ class Transaction(Protocol):
 
     def runs(self, *, prefix: str = "", state: str | None = None, limit: int) -> list[StoredRun]:
         """The newest first."""
+
+    def unfinished_runs(self, conversation: str) -> list[StoredRun]:
+        """The conversation's runs that have not completed."""
+
+    def old_runs(self, before: float, *, after_id: str, limit: int) -> list[StoredRun]:
+        """One page, by id, of the runs that have not changed since `before`."""
+
+    def drop_runs(self, run_ids: Sequence[str]) -> None:
+        """With their checkpoints and journals."""
 
     def put_run(self, run: StoredRun) -> None: ...
 
@@ -92,8 +101,10 @@ class Transaction(Protocol):
 
     def effect(self, key: str) -> Effect | None: ...
 
-    def effects_in(self, scope: str, *, owner: str, since: float) -> list[Effect]:
-        """The scope's effects, less those with `seen_by == owner` or `seen_at <= since`, whose number costs no time."""
+    def effects_in(self, scope: str, *, sent_after: int, cleared_after: int) -> list[Effect]:
+        """The scope's effects whose `sequence` is above `sent_after`, and whose `cleared` is `None` or above
+        `cleared_after`, by sequence. The number of the others costs no time.
+        """
 
     def effects_of(self, run_id: str) -> list[Effect]:
         """Those whose `run_id` or `holder` is this run."""
@@ -103,8 +114,21 @@ class Transaction(Protocol):
 
     def put_effect(self, effect: Effect) -> None: ...
 
-    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
-        """The confirmed ones are seen `by` one attempt, or by all that begin after `at`. The first such time stays."""
+    def clear(self, keys: Sequence[str], sequence: int) -> None:
+        """Sets `cleared` on those that are confirmed and have none yet."""
+
+    def keep(self, keys: Sequence[str], run_id: str) -> None:
+        """Adds the run to `kept_by` on those that are confirmed."""
+
+    def old_effects(self, before: float, *, after_key: str, limit: int) -> list[Effect]:
+        """One page, by key, of the effects that have not changed since `before`."""
+
+    def drop_effects(self, keys: Sequence[str]) -> None: ...
+
+    def timeline(self, timeline_id: str) -> Timeline:
+        """An empty one if none is stored."""
+
+    def put_timeline(self, timeline: Timeline) -> None: ...
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
@@ -114,12 +138,8 @@ class Transaction(Protocol):
 
     def drop_cancel(self, run_id: str) -> None: ...
 
-    def prune(self, before: float, *, limit: int) -> Pruned:
-        """Removes what has not changed since `before` and can't matter any more: up to `limit` effects, and runs.
-
-        It keeps effects that are unresolved, effects that are unseen or not applied and have not lapsed, the runs of
-        both, and every run that has an owner. A run that stays keeps the writes that its resume would replay.
-        """
+    def drop_leftovers(self, before: float) -> None:
+        """Removes the timelines that no run or effect is on, and cancels from before then whose run never started."""
 
 
 class Store(Protocol):
@@ -135,6 +155,14 @@ class Store(Protocol):
 
     def transaction(self, *, write: bool = True, durable: bool = False) -> AbstractContextManager[Transaction]:
         """Every commit outlives the process; a `durable` one outlives a power cut. Locks are waited for briefly."""
+
+    def enter(self, token: str, timeline_id: str, reader: Reader) -> None:
+        """An attempt begins. A store that keeps no runs learns from this which effects it must still keep."""
+        return
+
+    def leave(self, token: str, timeline_id: str) -> None:
+        """That attempt has ended."""
+        return
 
     def await_cancels(self, timeout: float) -> bool:
         """Blocks until `cancels` is worth reading again (true), or for at most `timeout` seconds (false)."""

@@ -13,18 +13,23 @@ from typing import Any, ClassVar
 
 from attrs import fields_dict
 
-from agentfsm.machine.effects import LAPSE, Effect
+from agentfsm.machine.effects import Effect
+from agentfsm.machine.ledger import Send, Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
-from agentfsm.store.protocol import Pruned, Spending, StoredRun, StoreError
+from agentfsm.store.protocol import Spending, StoredRun, StoreError
 
-FORMAT = 1
+FORMAT = 2
 """Goes up with any change to the tables, or to the fields of `Record` and `Spending`, which are kept in order."""
 
 LOCK_WAIT = 2.0
 """Seconds that a transaction waits for a lock."""
 
 _UNRESOLVED = "status IN ('in_flight', 'uncertain')"
+_UNFINISHED = "conversation IS NOT NULL AND state <> 'completed'"
+
+_NOT_CLEARED = 2**62
+"""Stands for `None` in `cleared`, so that one index finds what is lost for a run."""
 
 _SCHEMA = f"""
 CREATE TABLE agentfsm_format (version INTEGER NOT NULL);
@@ -33,22 +38,26 @@ CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
     final BOOLEAN NOT NULL, spending TEXT NOT NULL, attempt BIGINT NOT NULL, owner {{name}},
     lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
-    created_at FLOAT NOT NULL, knows_until FLOAT NOT NULL, updated_at FLOAT NOT NULL
+    created_at FLOAT NOT NULL, began BIGINT NOT NULL, updated_at FLOAT NOT NULL
 );
 CREATE INDEX agentfsm_runs_by_age ON agentfsm_runs (created_at);
+CREATE INDEX agentfsm_runs_unfinished ON agentfsm_runs (conversation) WHERE {_UNFINISHED};
 CREATE TABLE agentfsm_checkpoints (run_id {{name}} PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE agentfsm_journal (batch {{serial}} PRIMARY KEY, run_id {{name}} NOT NULL, records TEXT NOT NULL);
 CREATE INDEX agentfsm_journal_by_run ON agentfsm_journal (run_id);
 CREATE TABLE agentfsm_effects (
-    idempotency_key {{name}} PRIMARY KEY, tool_name TEXT NOT NULL, subject TEXT NOT NULL, status TEXT NOT NULL,
-    run_id {{name}} NOT NULL, step_id TEXT NOT NULL, call_id TEXT, conversation TEXT, scope {{name}} NOT NULL,
-    digest TEXT NOT NULL, holder {{name}}, version BIGINT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL,
-    seen_by {{name}} NOT NULL, seen_at FLOAT, result TEXT
+    idempotency_key {{name}} PRIMARY KEY, tool_name TEXT NOT NULL, subject TEXT NOT NULL, details TEXT NOT NULL,
+    status TEXT NOT NULL, error TEXT, run_id {{name}} NOT NULL, step_id TEXT NOT NULL, call_id TEXT, call_mark TEXT,
+    conversation TEXT, scope {{name}} NOT NULL, function TEXT NOT NULL, digest TEXT NOT NULL, digest_after TEXT,
+    target TEXT NOT NULL, once FLOAT NOT NULL, holder {{name}}, version BIGINT NOT NULL, key_reused BOOLEAN NOT NULL,
+    sequence BIGINT NOT NULL, cleared BIGINT NOT NULL, given_to TEXT NOT NULL, kept_by TEXT NOT NULL,
+    sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL, result TEXT
 );
-CREATE INDEX agentfsm_effects_by_scope ON agentfsm_effects (scope, seen_at, seen_by);
+CREATE INDEX agentfsm_effects_by_scope ON agentfsm_effects (scope, cleared, sequence);
 CREATE INDEX agentfsm_effects_by_run ON agentfsm_effects (run_id);
 CREATE INDEX agentfsm_effects_by_holder ON agentfsm_effects (holder) WHERE holder <> run_id;
 CREATE INDEX agentfsm_effects_unresolved ON agentfsm_effects (sent_at) WHERE {_UNRESOLVED};
+CREATE TABLE agentfsm_timelines (id {{name}} PRIMARY KEY, sequence BIGINT NOT NULL, sends TEXT NOT NULL);
 CREATE TABLE agentfsm_cancels (run_id {{name}} PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL)
 """
 
@@ -86,6 +95,7 @@ def _update(table: _Table, changed: tuple[bool, ...]) -> str:
 
 _RUNS = _Table("agentfsm_runs", StoredRun)
 _EFFECTS = _Table("agentfsm_effects", Effect)
+_TIMELINES = _Table("agentfsm_timelines", Timeline)
 _RECORD_FIELDS = tuple(fields_dict(Record))
 _record_values = attrgetter(*_RECORD_FIELDS)
 _SPENDING_FIELDS = tuple(name for name in fields_dict(Spending) if name != "usage")
@@ -104,53 +114,45 @@ def _run(row: Sequence[Any]) -> StoredRun:
 def _effect(row: Sequence[Any]) -> Effect:
     data = _EFFECTS.named(row)
     data.update(subject=json.loads(data["subject"]), status=EffectStatus(data["status"]))
-    data["seen_by"] = data["seen_by"] or None
+    data.update(details=json.loads(data["details"]), key_reused=bool(data["key_reused"]))
+    data.update(given_to=_ids(data["given_to"]), kept_by=_ids(data["kept_by"]))
+    data["cleared"] = None if data["cleared"] == _NOT_CLEARED else data["cleared"]
     return Effect(**data)
+
+
+def _ids_text(ids: Iterable[str]) -> str:
+    """Each id is JSON after a comma, so that SQL can add one by joining texts."""
+    return "".join([f",{_dumps(each)}" for each in ids])
+
+
+def _ids(text: str) -> tuple[str, ...]:
+    return tuple(json.loads(f"[{text[1:]}]")) if text else ()
+
+
+def _timeline(row: Sequence[Any]) -> Timeline:
+    return Timeline(row[0], row[1], tuple([Send(*send) for send in json.loads(row[2])]))
 
 
 def _batch(row: Sequence[Any]) -> list[Record]:
     records = []
     for values in json.loads(row[0]):
-        data = dict(zip(_RECORD_FIELDS, values, strict=True))
+        data = dict(zip(_RECORD_FIELDS, values, strict=False))  # Format 1 stored no `error`, the last field.
         data["kind"] = data["kind"] and StepKind(data["kind"])
         data["effect_status"] = data["effect_status"] and EffectStatus(data["effect_status"])
         records.append(Record(**data))
     return records
 
 
-# An index can't seek "is not", so each half of it is a range. That is why no `seen_by` is kept as '', not NULL.
-_IN_SCOPE = " UNION ALL ".join(
-    f"{_EFFECTS.select} WHERE scope = ? AND seen_at {when} AND seen_by {side} ?"
-    for when in ("IS NULL", "> ?")
-    for side in "<>"
-)
+# Two ranges of one index. An effect is cleared after it is sent, which bounds the second range from below as well.
+_IN_SCOPE = f"""{_EFFECTS.select} WHERE scope = ? AND cleared = {_NOT_CLEARED} AND sequence > ? UNION ALL
+    {_EFFECTS.select} WHERE scope = ? AND cleared > ? AND cleared < {_NOT_CLEARED} AND sequence > ? ORDER BY sequence"""
 _OLDEST_FIRST = "ORDER BY sent_at, idempotency_key"
 _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
     UNION ALL {_EFFECTS.select} WHERE holder = ? AND holder <> run_id {_OLDEST_FIRST}"""
 
-# `pinned` are the runs that stay for an effect's sake. One that stays keeps the writes that a resume would replay.
-# Each DELETE tests the age again, for a row that another transaction has changed since it was chosen.
-_PRUNE_EFFECTS = f"""
-WITH live AS MATERIALIZED (SELECT id, conversation, owner, knows_until FROM agentfsm_runs WHERE owner IS NOT NULL),
-pinned AS MATERIALIZED (SELECT run_id FROM agentfsm_effects WHERE {_UNRESOLVED} OR updated_at >= ? OR (
-    updated_at > ? AND (status = 'not_applied' OR (status = 'confirmed' AND seen_at IS NULL))))
-DELETE FROM agentfsm_effects WHERE updated_at < ? AND NOT {_UNRESOLVED} AND idempotency_key IN (
-    SELECT idempotency_key FROM agentfsm_effects AS e WHERE updated_at < ? AND NOT {_UNRESOLVED} AND (
-        status = 'compensated' OR updated_at <= ? OR (
-            status <> 'not_applied' AND seen_at IS NOT NULL AND NOT EXISTS (
-                SELECT 1 FROM live WHERE knows_until <= e.seen_at AND owner <> e.seen_by
-                AND (live.conversation = e.conversation OR live.id = e.run_id))))
-    AND NOT (status = 'confirmed' AND EXISTS (
-        SELECT 1 FROM agentfsm_runs AS r WHERE r.id = e.run_id AND state <> 'completed' AND NOT final
-        AND (e.seen_at IS NULL OR e.seen_at > r.knows_until)
-        AND (owner IS NOT NULL OR r.updated_at >= ? OR r.id IN (SELECT run_id FROM pinned))))
-    LIMIT ?) RETURNING 1"""
-_PRUNE_RUNS = """
-DELETE FROM agentfsm_runs WHERE updated_at < ? AND owner IS NULL AND id IN (
-    SELECT id FROM agentfsm_runs AS r WHERE updated_at < ? AND owner IS NULL
-    AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE run_id = r.id)
-    AND NOT EXISTS (SELECT 1 FROM agentfsm_effects WHERE holder = r.id AND holder <> run_id)
-    LIMIT ?) RETURNING id"""
+_UNUSED_TIMELINES = """DELETE FROM agentfsm_timelines WHERE id IN (SELECT id FROM agentfsm_timelines
+    EXCEPT SELECT coalesce('conversation:' || conversation, 'run:' || id) FROM agentfsm_runs
+    EXCEPT SELECT coalesce('conversation:' || conversation, 'run:' || run_id) FROM agentfsm_effects)"""
 
 
 def _starting_with(prefix: str) -> tuple[str, str]:
@@ -163,6 +165,7 @@ class Guarded(IntEnum):
     RUN = 1
     SCOPE = 2
     EFFECT = 3
+    TIMELINE = 4
 
 
 class SqlTransaction(ABC):
@@ -251,6 +254,25 @@ class SqlTransaction(ABC):
         query = f"{_RUNS.select} WHERE {where} ORDER BY created_at DESC, id DESC LIMIT ?"
         return self._decoded(_run, self.execute(query, [*values, limit]))
 
+    def unfinished_runs(self, conversation: str) -> list[StoredRun]:
+        query = f"{_RUNS.select} WHERE conversation = ? AND {_UNFINISHED}"
+        return self._decoded(_run, self.execute(query, (conversation,)))
+
+    def old_runs(self, before: float, *, after_id: str, limit: int) -> list[StoredRun]:
+        query = f"{_RUNS.select} WHERE id > ? AND updated_at < ? ORDER BY id LIMIT ?"
+        return self._decoded(_run, self.execute(query, (after_id, before, limit)))
+
+    def drop_runs(self, run_ids: Sequence[str]) -> None:
+        for table, column in (("runs", "id"), ("checkpoints", "run_id"), ("journal", "run_id")):
+            self._change_all(f"DELETE FROM agentfsm_{table} WHERE {column}", run_ids)
+
+    def _change_all(self, statement: str, names: Sequence[str], *values: object) -> None:
+        """Runs a statement that ends in a column's name, for the rows that have one of `names` there."""
+        if names:
+            self._read.clear()
+            which, value = self._among(names)
+            self.execute(f"{statement} {which}", (*values, value))
+
     def put_run(self, run: StoredRun) -> None:
         self._lock(Guarded.RUN, run.id)
         self._put(_RUNS, _RUNS.row(run, spending=_dumps(_spending_values(run.spending))))
@@ -289,9 +311,9 @@ class SqlTransaction(ABC):
             if not (self._lock(Guarded.SCOPE, found.scope) if found else self._lock(Guarded.EFFECT, key)):
                 return found
 
-    def effects_in(self, scope: str, *, owner: str, since: float) -> list[Effect]:
+    def effects_in(self, scope: str, *, sent_after: int, cleared_after: int) -> list[Effect]:
         self._lock(Guarded.SCOPE, scope)
-        return self._effects(_IN_SCOPE, *(scope, owner) * 2, *(scope, since, owner) * 2)
+        return self._effects(_IN_SCOPE, scope, sent_after, scope, max(cleared_after, sent_after), sent_after)
 
     def effects_of(self, run_id: str) -> list[Effect]:
         while True:
@@ -306,18 +328,43 @@ class SqlTransaction(ABC):
     def put_effect(self, effect: Effect) -> None:
         self._lock(Guarded.SCOPE, effect.scope)
         self._lock(Guarded.EFFECT, effect.idempotency_key)
-        subject, seen_by = _dumps(effect.subject), effect.seen_by or ""
-        self._put(_EFFECTS, _EFFECTS.row(effect, subject=subject, status=effect.status.value, seen_by=seen_by))
+        row = _EFFECTS.row(
+            effect,
+            subject=_dumps(effect.subject),
+            details=_dumps(effect.details),
+            status=effect.status.value,
+            cleared=_NOT_CLEARED if effect.cleared is None else effect.cleared,
+            given_to=_ids_text(effect.given_to),
+            kept_by=_ids_text(effect.kept_by),
+        )
+        self._put(_EFFECTS, row)
 
-    def mark_seen(self, keys: Sequence[str], *, by: str | None = None, at: float | None = None) -> None:
-        # It needs no lock on the scope: a claim that reads them meanwhile only comes first.
-        if keys:
-            for key in keys:
-                self._read.pop((_EFFECTS, key), None)
-            which, value = self._among(keys)
-            statement = f"""UPDATE agentfsm_effects SET seen_by = coalesce(?, seen_by), seen_at = coalesce(seen_at, ?)
-                WHERE idempotency_key {which} AND status = 'confirmed'"""
-            self.execute(statement, (by, at, value))
+    # Neither of the next two needs a lock on the scope: a claim that reads the effects meanwhile only comes first.
+
+    def clear(self, keys: Sequence[str], sequence: int) -> None:
+        where = f"cleared = {_NOT_CLEARED} AND status = 'confirmed' AND idempotency_key"
+        self._change_all(f"UPDATE agentfsm_effects SET cleared = ? WHERE {where}", keys, sequence)
+
+    def keep(self, keys: Sequence[str], run_id: str) -> None:
+        where = "status = 'confirmed' AND idempotency_key"
+        self._change_all(f"UPDATE agentfsm_effects SET kept_by = kept_by || ? WHERE {where}", keys, _ids_text([run_id]))
+
+    def old_effects(self, before: float, *, after_key: str, limit: int) -> list[Effect]:
+        query = f"{_EFFECTS.select} WHERE idempotency_key > ? AND updated_at < ? ORDER BY idempotency_key LIMIT ?"
+        return self._effects(query, after_key, before, limit)
+
+    def drop_effects(self, keys: Sequence[str]) -> None:
+        self._change_all("DELETE FROM agentfsm_effects WHERE idempotency_key", keys)
+
+    def timeline(self, timeline_id: str) -> Timeline:
+        self._lock(Guarded.TIMELINE, timeline_id)
+        rows = self.execute(f"{_TIMELINES.select} WHERE id = ?", (timeline_id,))
+        return self._one(_TIMELINES, _timeline, rows) or Timeline(timeline_id)
+
+    def put_timeline(self, timeline: Timeline) -> None:
+        self._lock(Guarded.TIMELINE, timeline.id)
+        self._read.pop((_TIMELINES, timeline.id), None)  # It is written whole, in case a prune has just removed it.
+        self._put(_TIMELINES, _TIMELINES.row(timeline, sends=_dumps(timeline.sends)))
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         which, value = self._among(list(run_ids))
@@ -334,17 +381,10 @@ class SqlTransaction(ABC):
     def drop_cancel(self, run_id: str) -> None:
         self.execute("DELETE FROM agentfsm_cancels WHERE run_id = ?", (run_id,))
 
-    def prune(self, before: float, *, limit: int) -> Pruned:
-        self._read.clear()
-        lapsed = self.now - LAPSE
-        effects = self.execute(_PRUNE_EFFECTS, (before, lapsed, before, before, lapsed, before, limit))
-        removed = [run_id for (run_id,) in self.execute(_PRUNE_RUNS, (before, before, limit))]
-        which, value = self._among(removed)
-        for table in ("agentfsm_checkpoints", "agentfsm_journal"):
-            self.execute(f"DELETE FROM {table} WHERE run_id {which}", (value,))
+    def drop_leftovers(self, before: float) -> None:
+        self.execute(_UNUSED_TIMELINES)
         self.execute(
             """DELETE FROM agentfsm_cancels
             WHERE asked_at < ? AND NOT EXISTS (SELECT 1 FROM agentfsm_runs WHERE id = run_id)""",
             (before,),
         )
-        return Pruned(len(removed), len(effects))

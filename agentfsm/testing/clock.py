@@ -12,9 +12,7 @@ from typing import Self
 
 import attrs
 
-from agentfsm.runtime.clock import SYSTEM_CLOCK, Timer
-from agentfsm.runtime.environment import ENVIRONMENT, Environment
-from agentfsm.runtime.gate import Signal
+from agentfsm.extension import ENVIRONMENT, SYSTEM_CLOCK, Environment, Signal, Timer
 
 _LONGEST_POLL = 0.025
 

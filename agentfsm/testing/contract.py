@@ -67,7 +67,7 @@ class Contract:
         }
 
     def state(self, configuration: Configuration) -> str:
-        return configuration.state
+        return str(configuration.state)
 
     def starts(self) -> list[Move]:
         return [Move("", Configuration(self.run.initial))]
@@ -137,13 +137,15 @@ class Event:
 
     def on_step(self, step: Step, trigger: str) -> Event:
         self.what = f"{trigger} on a {step.kind} step"
-        machine = StepMachine(step.kind, self.run, definition=self.contract.step, state=step.status)
-        machine.started = step.started
+        machine = StepMachine(
+            step.kind, self.run, definition=self.contract.step, state=step.status, started=step.started
+        )
         if not self._fire(machine, trigger):
             return self
         sent = step.kind is StepKind.WRITE and step.started
         ended = machine.state in self.contract.step.final
-        unanswered = sent and ended and trigger not in ("succeed", "decline", *_EVIDENCE)
+        answered = trigger in ("decline", *_EVIDENCE) or (trigger, step.status) == ("succeed", "running")
+        unanswered = sent and ended and not answered
         self._require(HONEST_STEP, unanswered == (machine.state == "effect_uncertain"))
         if not ended or unanswered:
             self._replace(step, Step(step.kind, machine.state, machine.started, step.open))

@@ -37,8 +37,8 @@ def recording() -> Iterator[Taken]:
     edges: set[Edge] = set()
     execute = Edge.execute
 
-    def execute_and_record(edge: Edge, model: Any, facts: Any) -> bool:
-        passed = execute(edge, model, facts)
+    def execute_and_record(edge: Edge, event_data: Any) -> bool:
+        passed = execute(edge, event_data)
         if passed and "_uncounted" not in vars(edge.table.definition):
             edges.add(edge)
         return passed

@@ -12,11 +12,9 @@ from typing import Any, Literal, Unpack
 
 import anyio
 
+from agentfsm import Question, Run
+from agentfsm.extension import Limits, drive, in_thread, is_async
 from agentfsm.machine.text import printable
-from agentfsm.runtime.hosts import drive
-from agentfsm.runtime.run import Limits, Question, Run
-from agentfsm.runtime.spec import is_async
-from agentfsm.runtime.threads import in_thread
 from agentfsm.testing.faults import Fault
 from agentfsm.testing.trial import Trial
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
+from agentfsm.extension import Backend, Signal, async_backend, drive, sync_backend
 from agentfsm.machine.effects import Applied, Effect, NotApplied, Verdict
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
 
 
 class LostReply(ConnectionResetError):
@@ -24,31 +23,31 @@ class Hang:
         self._value: Any = None
 
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._hang(async_host())
+        return await self._hang(async_backend())
 
     def sync(self, *args: Any, **kwargs: Any) -> Any:
         """Blocks its thread, which no cancel can reach."""
-        return drive(self._hang(sync_host()))
+        return drive(self._hang(sync_backend()))
 
     async def entered(self) -> None:
         """Waits until a call hangs."""
-        await self._wait_for_entry(async_host())
+        await self._wait_for_entry(async_backend())
 
     def entered_sync(self) -> None:
-        drive(self._wait_for_entry(sync_host()))
+        drive(self._wait_for_entry(sync_backend()))
 
     def release(self, value: Any = None) -> None:
         """From now on every call returns `value`."""
         self._value = value
         self._released.set()
 
-    async def _wait_for_entry(self, host: Host) -> None:
-        await host.wait(self._entered)
+    async def _wait_for_entry(self, backend: Backend) -> None:
+        await backend.wait(self._entered)
 
-    async def _hang(self, host: Host) -> Any:
+    async def _hang(self, backend: Backend) -> Any:
         self._entered.set()
         try:
-            await host.wait(self._released)
+            await backend.wait(self._released)
         except BaseException:
             self.interrupted = True
             raise

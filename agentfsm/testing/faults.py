@@ -7,20 +7,25 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from inspect import isawaitable
-from math import inf
 from typing import Any, Literal, get_args
 
 import attrs
 
+from agentfsm import Observer, Refused, Run
+from agentfsm.extension import (
+    SYSTEM_CLOCK,
+    THREAD,
+    Backend,
+    RunControl,
+    Signal,
+    StepView,
+    async_backend,
+    drive,
+    is_stream,
+)
+from agentfsm.machine.effects import Effect
+from agentfsm.machine.ledger import Timeline
 from agentfsm.machine.records import Record
-from agentfsm.runtime.clock import SYSTEM_CLOCK
-from agentfsm.runtime.errors import Refused
-from agentfsm.runtime.execution import Execution
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.hosts import THREAD, Host, async_host, drive
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.pump import is_stream
-from agentfsm.runtime.step import Step
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.protocol import Store
 from agentfsm.testing.clock import VirtualClock
@@ -46,13 +51,13 @@ class Fault:
         return [Fault(kind, moment, step) for step in steps for kind in get_args(Kind) for moment in get_args(Moment)]
 
 
-async def wait_until(condition: Callable[[], object], host: Host, patience: float = 1.0) -> None:
+async def wait_until(condition: Callable[[], object], backend: Backend, patience: float = 1.0) -> None:
     """For what the user's own code does, in real time."""
     give_up_at = SYSTEM_CLOCK.now() + patience
     while not condition() and SYSTEM_CLOCK.now() < give_up_at:
         moment = Signal()
         SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + 0.0005, moment.set)
-        await host.wait(moment)
+        await backend.wait(moment)
 
 
 class Injector(Observer):
@@ -63,11 +68,11 @@ class Injector(Observer):
         """After a crash: the store as the dead process left it."""
         self._fault, self._clock, self._witness = fault, clock, witness
         self._calls: Counter[str] = Counter()
-        self._started: list[Step] = []
-        self._target: Step | None = None
+        self._started: list[StepView] = []
+        self._target: StepView | None = None
 
-    def wrap(self, step: Step, function: Callable[..., Any]) -> Callable[..., Any]:
-        with step.execution.gate:
+    def wrap(self, step: StepView, function: Callable[..., Any]) -> Callable[..., Any]:
+        with RunControl(step.run).lock:
             self._calls[step.name] += 1
             self.steps.append(f"{step.name}#{self._calls[step.name]}")
             self._started.append(step)
@@ -83,11 +88,11 @@ class Injector(Observer):
                 self._strike()
             return function
 
-    def streamed(self, step: Step, text: str) -> None:
+    def streamed(self, step: StepView, text: str) -> None:
         if step is self._target and self._fault is not None and self._fault.moment == "during":
             self._strike()
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         if self._target is not None and self._target.closed:
             self._strike()
 
@@ -97,7 +102,7 @@ class Injector(Observer):
         self._witness.never_arrived(self._target)
         raise LostReply("The request was lost.")
 
-    def _call_and_withhold(self, step: Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_and_withhold(self, step: StepView, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         value = None
         with suppress(Exception):  # An error is a reply too, and is lost like any other.
             value = function(*args, **kwargs)
@@ -105,16 +110,16 @@ class Injector(Observer):
             self._await_and_withhold(step, value) if isawaitable(value) else drive(self._withhold(step, value, THREAD))
         )
 
-    async def _await_and_withhold(self, step: Step, awaitable: Awaitable[Any]) -> Any:
+    async def _await_and_withhold(self, step: StepView, awaitable: Awaitable[Any]) -> Any:
         value = None
         with suppress(Exception):
             value = await awaitable
-        return await self._withhold(step, value, async_host())
+        return await self._withhold(step, value, async_backend())
 
-    async def _withhold(self, step: Step, value: Any, host: Host) -> Any:
+    async def _withhold(self, step: StepView, value: Any, backend: Backend) -> Any:
         """The function has done its work, and the step never hears of it."""
         assert self._fault is not None
-        if is_stream(value, step.spec.kind):
+        if is_stream(value, step.kind):
             if self._fault.kind != "lost_reply":
                 return value  # The fault strikes at its first text.
             closing = getattr(value, "aclose", getattr(value, "close", lambda: None))()
@@ -122,17 +127,18 @@ class Injector(Observer):
                 await closing
         self._strike()
         if (self._fault.kind, self._fault.moment) != ("lost_reply", "during"):
-            await self._pass_time(step, host)
+            await self._pass_time(step, backend)
         # A cancel is no error of the function's, which `not_applied=` might match.
         raise Refused if step.interrupted else LostReply("The reply was lost.")
 
-    async def _pass_time(self, step: Step, host: Host) -> None:
+    async def _pass_time(self, step: StepView, backend: Backend) -> None:
         """Until the run gives up on the step. Its siblings finish first, so that the jump doesn't cut them off."""
-        own, root = set(step.lineage()), step.execution.root
-        await wait_until(lambda: step.interrupted or all(s.closed or s in own for s in self._started), host)
+        own, root = [step], RunControl(RunControl(step.run).root)
+        while own[-1].outer is not None:
+            own.append(own[-1].outer)
+        await wait_until(lambda: step.interrupted or all(s.closed or s in own for s in self._started), backend)
         while not step.interrupted:
-            with root.gate:
-                root.machine.lease_until = inf  # It is renewed in real time.
+            root.hold_lease()
             if not self._clock.advance_to_next_timer():
                 return
 
@@ -140,42 +146,32 @@ class Injector(Observer):
         assert self._fault is not None and self._target is not None
         if not self.struck:
             self.struck = True
-            root = self._target.execution.root
+            root = RunControl(self._target.run).root
             if self._fault.kind != "lost_reply":
-                root.gate.post(partial(self._stop, root, self._fault.kind))
+                RunControl(root).post(partial(self._stop, root, self._fault.kind))
 
-    def _stop(self, root: Execution, kind: Kind) -> None:
+    def _stop(self, root: Run, kind: Kind) -> None:
         self._witness.stopping(root, kind)
         if kind == "cancel":
             root.cancel()
         elif kind == "deadline":
-            root.machine.deadline = root.clock.now()
-            root.notice_deadline()
+            RunControl(root).reach_deadline()
         else:
-            self.survivor = as_left_by_a_crash(root.store)
-            _kill(root)
-
-
-def _kill(root: Execution) -> None:
-    """A dead process makes no lookup, compensation or cleanup."""
-    runs = [root]
-    for run in runs:
-        run.cleanups = ()
-        runs += run.children
-    root.stop_hard("owner_lost")
-    assert root.ending is not None
-    root.ending._abandon()
+            self.survivor = as_left_by_a_crash(RunControl(root).store)
+            RunControl(root).crash()
 
 
 def as_left_by_a_crash(store: Store) -> Store:
     """A copy of what is committed, in which every lease has lapsed."""
-    copy = MemoryStore(keeps_runs=True)
+    copy, effects = MemoryStore(keeps_runs=True), list[Effect]()
     with store.transaction(write=False) as old, copy.transaction() as new:
         for run in old.runs(limit=2**31):
             new.put_run(attrs.evolve(run, lease_until=0.0))
             new.append(run.id, old.journal(run.id))
             if (checkpoint := old.checkpoint(run.id)) is not None:
                 new.put_checkpoint(run.id, checkpoint)
-            for effect in old.effects_of(run.id):
-                new.put_effect(effect)
+            new.put_timeline(old.timeline(Timeline.id_of(run.conversation, run.id)))
+            effects += old.effects_of(run.id)
+        for effect in sorted(effects, key=lambda effect: effect.sequence):
+            new.put_effect(effect)
     return copy

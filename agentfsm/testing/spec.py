@@ -133,8 +133,8 @@ class SpecSpace:
                     yield Move(f"{here.state}: {event}", here)
 
     def _judged(self, state: str, rows: list[Row], facts: Any) -> Row | None:
-        machine = Machine(self.definition, state)
-        return next((row for row in rows if machine.edge(state, row).execute(machine, facts)), None)
+        edge = Machine(self.definition, state).take_first(rows, facts)
+        return None if edge is None else edge.row
 
     def _taken(self, here: _Configuration, row: Row, facts: Any, cause: str) -> Move:
         shown = f", {'giving' if self.spec.update else 'with'} {_brief.repr(facts)}" if self.spec.facts else ""

@@ -8,15 +8,10 @@ from typing import Any
 
 import attrs
 
+from agentfsm import Observer, Question, Run, RunStopped, StepError
+from agentfsm.extension import ENVIRONMENT, Backend, RunControl, StepView, async_backend, drive, sync_backend
 from agentfsm.machine.effects import NotApplied
 from agentfsm.machine.records import Outcome, Record
-from agentfsm.runtime.environment import ENVIRONMENT
-from agentfsm.runtime.errors import RunStopped, StepError
-from agentfsm.runtime.execution import Execution
-from agentfsm.runtime.hosts import Host, async_host, drive, sync_host
-from agentfsm.runtime.journal import Observer
-from agentfsm.runtime.run import Question, Run
-from agentfsm.runtime.step import Step
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.protocol import Store
 from agentfsm.testing.clock import VirtualClock
@@ -37,16 +32,17 @@ class _Respondent(Observer):
     def __init__(self, answer: Callable[[Question], object]) -> None:
         self._answer = answer
 
-    def recorded(self, record: Record, step: Step | None) -> None:
+    def recorded(self, record: Record, step: StepView | None) -> None:
         if step is not None and record.trigger == "ask":
-            step.execution.gate.post(partial(self._reply, step.execution.root))
+            control = RunControl(step.run)
+            control.post(partial(self._reply, control.root))
 
-    def _reply(self, root: Execution) -> None:
+    def _reply(self, root: Run) -> None:
         try:
-            for question in root.run.waiting:
-                root.run.answer(question.step_id, self._answer(question))
+            for question in root.waiting:
+                root.answer(question.step_id, self._answer(question))
         except Exception as error:
-            root.fail(error)
+            RunControl(root).fail(error)
 
 
 class Trial:
@@ -74,18 +70,18 @@ class Trial:
 
         It raises an error of the agent's only if the fault doesn't explain that error.
         """
-        return await self._execute(agent, args, kwargs, async_host())
+        return await self._execute(agent, args, kwargs, async_backend())
 
     def execute_sync(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Outcome:
-        return drive(self._execute(agent, args, kwargs, sync_host()))
+        return drive(self._execute(agent, args, kwargs, sync_backend()))
 
-    async def _execute(self, agent: Callable[..., Any], args: Any, kwargs: Any, host: Host) -> Outcome:
+    async def _execute(self, agent: Callable[..., Any], args: Any, kwargs: Any, backend: Backend) -> Outcome:
         run = self._make(lambda: Run(conversation=self._conversation, **self._limits))
-        error = await self._attempt(run, agent, args, kwargs, host)
+        error = await self._attempt(run, agent, args, kwargs, backend)
         if survivor := self._injector.survivor:
             self.store, self._injector.survivor = survivor, None
             run = self._make(lambda: Run.resume(run.id, store=survivor, **self._limits))
-            error = await self._attempt(run, agent, args, kwargs, host)
+            error = await self._attempt(run, agent, args, kwargs, backend)
         outcome = run.outcome
         assert outcome is not None
         self.outcomes.append(outcome)
@@ -107,16 +103,16 @@ class Trial:
             ENVIRONMENT.reset(token)
 
     async def _attempt(
-        self, run: Run, agent: Callable[..., Any], args: Any, kwargs: Any, host: Host
+        self, run: Run, agent: Callable[..., Any], args: Any, kwargs: Any, backend: Backend
     ) -> Exception | None:
         self.answer = failure = None
-        started = run._start(agent, args, kwargs, host)
         try:
-            self.answer = await started.outcome()
+            call = partial(agent, *args, **kwargs)
+            self.answer = await run.execute(call) if backend.is_loop else run.execute_sync(call)
         except Exception as error:
             failure = None if isinstance(error, RunStopped) and error.outcome.run_id == run.id else error
         # What the fault made the run abandon is about to end, unless the user's code holds on.
-        await wait_until(lambda: not any(work.running for work in started.execution.stragglers), host)
+        await wait_until(lambda: not (run.outcome and run.outcome.still_running), backend)
         return failure
 
 

@@ -1,108 +1,126 @@
-"""The ledger's decision, for every kind of earlier write and every pair of them."""
+"""An entry's table, and the ledger's decision for every kind of earlier write and every pair of them."""
 
 import itertools
-from collections import namedtuple
+from pathlib import Path
 
 import pytest
 
-from agentfsm.machine.effects import Action, Call, Effect, NotApplied, decide
+from agentfsm.machine.definition import Actor
+from agentfsm.machine.effects import EFFECT, VOID, Effect, EffectTrigger, NotApplied, move
+from agentfsm.machine.ledger import LAPSE, Action, Earlier, Reader, decide, is_lost, is_needed, rules_as_markdown
 from agentfsm.machine.step import EffectStatus
 
-DAY = 24 * 3600
-KNOWS_UNTIL = 10 * DAY
 
-Earlier = namedtuple("Earlier", "status identical seen sibling age seen_at")
+def entry(status="confirmed", **fields):
+    return Effect(idempotency_key="key", tool_name="refund", status=EffectStatus(status), **fields)
+
+
+def next_status(status, trigger, *, latest, reusable):
+    unresolved = status in ("in_flight", "uncertain")
+    return {
+        "confirm": (unresolved or status == "not_applied") and "confirmed",
+        "decline": unresolved and latest and "not_applied",
+        "rule_out": unresolved and latest and "not_applied",
+        "doubt": status == "in_flight" and latest and "uncertain",
+        "compensate": ((unresolved and latest) or status == "confirmed") and "compensated",
+        "take": status == "uncertain" and "in_flight",
+        "reuse_key": status == "not_applied" and reusable and "in_flight",
+    }[trigger]
+
+
+@pytest.mark.parametrize("trigger", EffectTrigger)
+def test_each_trigger_on_each_status_under_all_facts(trigger):
+    assert set(EFFECT.triggers) == set(EffectTrigger)
+    for status, latest, reusable in itertools.product(EFFECT.states, (False, True), (False, True)):
+        moved = move(entry(status, cleared=None if reusable else VOID), trigger, 1.0, latest_holder=latest)
+        assert (moved.status if moved else False) == next_status(status, trigger, latest=latest, reusable=reusable)
+
+
+@pytest.mark.parametrize("trigger", EffectTrigger)
+def test_a_reviewer_only_confirms_or_declines_and_the_agent_does_nothing(trigger):
+    assert bool(move(entry("uncertain"), trigger, 1.0, by=Actor.REVIEWER)) == (trigger in ("confirm", "decline"))
+    assert move(entry("uncertain"), trigger, 1.0, by=Actor.AGENT) is None
+
+
+@pytest.mark.parametrize(
+    ("trigger", "reused", "reusable"), [("rule_out", False, True), ("rule_out", True, False), ("decline", False, False)]
+)
+def test_only_a_lookup_frees_a_key_and_only_once(trigger, reused, reusable):
+    ruled_out = move(entry("in_flight", key_reused=reused), EffectTrigger(trigger), 1.0)
+    assert bool(move(ruled_out, EffectTrigger.REUSE_KEY, 2.0)) == reusable
+
+
+READER = Reader("me", began=5, began_at=10 * LAPSE)
+
+
+@pytest.mark.parametrize(
+    ("fields", "lost"),
+    [
+        ({}, True),
+        ({"cleared": 5}, False),
+        ({"cleared": 6}, True),
+        ({"kept_by": ("me",)}, False),
+        ({"kept_by": ("other",)}, True),
+        ({"updated_at": 9 * LAPSE}, False),
+        ({"updated_at": 9 * LAPSE + 1}, True),
+        ({"updated_at": 0, "run_id": "me"}, True),
+        *(({"status": status}, False) for status in EFFECT.states if status != "confirmed"),
+    ],
+)
+def test_what_is_lost_for_a_run(fields, lost):
+    assert is_lost(entry(**{"updated_at": 10 * LAPSE, **fields}), READER) == lost
+
+
+@pytest.mark.parametrize(
+    ("fields", "readers", "needed"),
+    [
+        ({"status": "uncertain", "updated_at": 0}, [], True),
+        ({}, [], False),
+        ({}, [READER], True),
+        ({"conversation": "chat"}, [], True),
+        ({"conversation": "chat", "cleared": 9}, [], False),
+        ({"conversation": "chat", "status": "not_applied"}, [], True),
+        ({"status": "not_applied", "cleared": VOID}, [READER], False),
+        ({"once": 2.0, "cleared": 1}, [], True),
+        ({"once": 1.0, "cleared": 1}, [], False),
+    ],
+)
+def test_what_a_store_must_keep(fields, readers, needed):
+    assert is_needed(entry(**{"updated_at": 10 * LAPSE, **fields}), readers, 10 * LAPSE + 1) == needed
+
+
 EVERY_EARLIER = [
-    Earlier(*values)
-    for values in itertools.product(
-        ["in_flight", "uncertain", "confirmed", "not_applied", "compensated"],
-        *[(False, True)] * 3,
-        (DAY - 1, DAY),
-        (None, KNOWS_UNTIL, KNOWS_UNTIL + 1),
-    )
-    # An attempt sees only what has an answer, though another may since have taken that write up again.
-    if not (values[2] and values[0] == "in_flight")
+    Earlier(entry(status), *facts)
+    for status in EFFECT.states
+    for facts in itertools.product((False, status == "confirmed"), (False, True), (False, True))
 ]
 
 
 def expected(earlier):
-    parallel = earlier.sibling and not earlier.identical
-    lapsed = earlier.age >= DAY
-    match earlier.status:
-        case "uncertain":
-            return "reconcile"
-        case "in_flight" if not parallel:
-            return "wait"
-        case "not_applied" if earlier.identical and not (lapsed or earlier.seen):
-            return "send_same_key"
-        case "confirmed" if not (parallel or lapsed or earlier.seen or earlier.seen_at == KNOWS_UNTIL):
-            return "replay" if earlier.identical else "already_applied"
-    return "send"
-
-
-def decision(*scope, **call):
-    """The action, and the place in `scope` of the write that is its reason. Later places were sent earlier."""
-    effects = [
-        Effect(
-            idempotency_key=str(place),
-            tool_name="refund",
-            status=EffectStatus(earlier.status),
-            digest="same" if earlier.identical else "other",
-            sent_at=-place,
-            updated_at=KNOWS_UNTIL - earlier.age,
-            seen_at=earlier.seen_at,
-        )
-        for place, earlier in enumerate(scope)
-    ]
-    call = Call(
-        digest="same",
-        knows_until=KNOWS_UNTIL,
-        seen={str(place) for place, earlier in enumerate(scope) if earlier.seen},
-        siblings={str(place) for place, earlier in enumerate(scope) if earlier.sibling},
-        **call,
-    )
-    action, reason = decide(call, effects)
-    return action, reason and int(reason.idempotency_key)
+    if earlier.lost:
+        return "replay" if earlier.same and earlier.fresh else "tell"
+    return {"in_flight": "wait", "uncertain": "reconcile"}.get(earlier.effect.status, "send")
 
 
 def test_an_empty_scope_is_a_new_write():
-    assert decision() == ("send", None)
+    assert decide([]) == ("send", None)
 
 
-@pytest.mark.parametrize("status", sorted({earlier.status for earlier in EVERY_EARLIER}))
-def test_each_kind_of_earlier_write(status):
-    for earlier in EVERY_EARLIER:
-        if earlier.status == status:
-            assert decision(earlier) == (expected(earlier), None if expected(earlier) == "send" else 0), earlier
-
-
-def test_of_two_earlier_writes_the_more_cautious_demand_wins_and_then_the_older():
-    caution = ["wait", "reconcile", "replay", "already_applied", "send_same_key", "send"]
+def test_of_two_earlier_writes_the_more_cautious_rule_wins_and_then_the_first():
+    caution = ["wait", "reconcile", "replay", "tell", "send"]
     assert {expected(earlier) for earlier in EVERY_EARLIER} == set(caution) == set(Action)
-    one_of_each = {expected(earlier): earlier for earlier in EVERY_EARLIER}.values()
-    for newer, older in itertools.product(EVERY_EARLIER, one_of_each):
-        action = min(expected(newer), expected(older), key=caution.index)
-        place = None if action == "send" else 1 if action == expected(older) else 0
-        assert decision(newer, older) == (action, place), (newer, older)
+    for first, second in itertools.product(EVERY_EARLIER, repeat=2):
+        action = min(expected(first), expected(second), key=caution.index)
+        reason = None if action == "send" else first if action == expected(first) else second
+        assert decide([first, second]) == (action, reason)
 
 
-def test_a_write_on_another_object_counts_as_one_with_other_arguments():
-    for earlier in EVERY_EARLIER:
-        assert decision(earlier, elsewhere={"0"}) == decision(earlier._replace(identical=False)), earlier
-
-
-def test_a_write_that_may_have_been_on_another_object_is_never_replayed():
-    for earlier in EVERY_EARLIER:
-        assert decision(earlier, perhaps_elsewhere={"0"})[0] == expected(earlier).replace("replay", "already_applied")
-
-
-def test_a_runs_own_writes_never_lapse_for_it():
-    for earlier in EVERY_EARLIER:
-        assert decision(earlier, run_id="")[0] == expected(earlier._replace(age=0)), earlier
+def test_the_manual_shows_the_rules_that_the_code_has():
+    assert rules_as_markdown() in (Path(__file__).parents[2] / "docs" / "effects.md").read_text()
 
 
 def test_an_effect_shows_no_result():
-    assert "4242" not in repr(Effect(idempotency_key="k", tool_name="refund", result='{"card":"4242"}'))
+    assert "4242" not in repr(entry(result='{"card":"4242"}', details={"card": "4242"}))
 
 
 def test_not_applied_has_words_for_a_model():

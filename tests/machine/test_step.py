@@ -33,9 +33,13 @@ def expected(state, trigger, *, write, started, barred):
             return not barred and "awaiting_input"
         case "awaiting_input", "answer":
             return not barred and ("running" if started else "pending")
-        case "running", "decline":
+        case "awaiting_input", "skip":
+            return not started and "cancelled"
+        case "awaiting_input", "succeed":
+            return "effect_uncertain" if sent else "cancelled"
+        case "running" | "awaiting_input", "decline":
             return sent and "failed"
-        case "running", "fail":
+        case "running" | "awaiting_input", "fail":
             return "effect_uncertain" if sent else "failed"
         case "running" | "awaiting_input", "cancel":
             return "effect_uncertain" if sent else "cancelled"

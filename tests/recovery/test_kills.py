@@ -46,9 +46,10 @@ def check_point(shop, point, lookup, sync):
         fsm.resolve(effect.idempotency_key, verdict, shop.store)
         ending = shop.start(resume=True, lookup=lookup, sync=sync).ending()
     assert (ending.state, ending.answer) == ("completed", ANSWER)
-    [refund], [effect] = shop.payments.refunds, shop.stored("effects_of")
+    [refund], (*ruled_out, effect) = shop.payments.refunds, shop.stored("effects_of")
+    assert len(ruled_out) == (not (known or lookup or landed))  # Only a lookup's verdict has a key used again.
     assert (effect.idempotency_key, effect.status) == (refund["key"], "confirmed")
-    assert set(shop.payments.keys) == {refund["key"]}
+    assert set(shop.payments.keys) - {each.idempotency_key for each in ruled_out} == {refund["key"]}
     journal = shop.stored("journal")
     assert "owner_lost" in [record.trigger for record in journal]
     if known:  # Also if its result had been stored, and its records had not.

@@ -4,6 +4,7 @@ import pytest
 from attrs import evolve
 
 import agentfsm as fsm
+from agentfsm.machine.effects import EffectTrigger, Finding
 from agentfsm.store import operations
 from agentfsm.store.protocol import StoredRun
 
@@ -24,18 +25,18 @@ def test_a_claim_that_never_landed_does_not_free_the_key_that_another_run_has_ta
     theirs = evolve(SENT, run_id="second", step_id="second:1", holder="second")
     with shop.store.transaction() as tx:
         tx.put_effect(theirs)
-        operations.settle(tx, evolve(SENT, status=fsm.EffectStatus.NOT_APPLIED))
+        operations.settle(tx, Finding(SENT, EffectTrigger.DECLINE))
 
     assert shop.stored("effect", "key") == theirs
 
 
-@pytest.mark.parametrize("verdicts", [("confirmed", "compensated"), ("compensated", "confirmed")])
+@pytest.mark.parametrize("verdicts", [("confirm", "compensate"), ("compensate", "confirm")])
 def test_an_undoing_outranks_the_late_result_of_what_it_undid(shop, verdicts):
     undoer = evolve(SENT, holder="second", version=2)
     with shop.store.transaction() as tx:
         tx.put_effect(undoer)
-        for status in map(fsm.EffectStatus, verdicts):
-            operations.settle(tx, evolve(SENT if status == "confirmed" else undoer, status=status, holder=None))
+        for trigger in map(EffectTrigger, verdicts):
+            operations.settle(tx, Finding(SENT if trigger == "confirm" else undoer, trigger))
 
     assert shop.stored("effect", "key").status == "compensated"
 

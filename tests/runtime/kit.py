@@ -7,8 +7,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from agentfsm.runtime.gate import Signal
-from agentfsm.runtime.hosts import THREAD, async_host, drive
+from agentfsm.extension import THREAD, Signal, async_backend, drive
 
 SLACK = 1.0
 """What a loaded machine may add to a bound."""
@@ -18,7 +17,7 @@ class Flag(Signal):
     """An event for tasks and threads alike."""
 
     async def wait(self):
-        await async_host().wait(self)
+        await async_backend().wait(self)
 
     def block(self):
         drive(THREAD.wait(self))

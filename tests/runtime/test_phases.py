@@ -18,7 +18,7 @@ SUPPORT = fsm.Definition(
     initial="triage",
     final="done",
     guards=[small],
-    tools={"triage": ["echo", "hold", "delegate"], "review": [], "done": []},
+    tools={"triage": ["echo", "hold", "delegate"], "review": [], "refunding": "*", "done": []},
     rows=[
         Row("decide", "triage", "refunding", guards="small"),
         Row("decide", "triage", "review"),

@@ -1,7 +1,7 @@
 """Real runs take every row of both tables. The evidence is their stored journals."""
 
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 
 import anyio
 
@@ -35,6 +35,9 @@ SCENES = [
     "asking_read answer",
     *(f"{step} {end}" for step in ("read", "write", "asking_read", "asking_write") for end in ("time_out", "stop")),
     "write cancel pass_grace",
+    "write_to_approve stop",
+    *(f"hasty_read {end}" for end in ("end_read", "break_read")),
+    *(f"hasty_write {end}" for end in ("end_write", "lose", "decline")),
 ]
 CUES = {
     "finish": ("agent", None),
@@ -42,6 +45,7 @@ CUES = {
     "end_model": ("model", None),
     "end_read": ("read", None),
     "break_read": ("read", OSError()),
+    "end_write": ("write", None),
     "lose": ("write", OSError()),
     "decline": ("write", fsm.NotApplied()),
     "applied": ("lookup", fsm.Applied()),
@@ -50,6 +54,13 @@ CUES = {
     "wake_child": ("child", None),
 }
 JUMPS = {"pass_grace": 60, "pass_budget": 300, "time_out": 1000, "deadline": 9000}
+
+
+STAGE = ContextVar("stage")
+
+
+async def send(order):
+    return await STAGE.get().held("write")
 
 
 class Stage:
@@ -101,6 +112,7 @@ class Stage:
         self.context.run(self.start, function, *args)
 
     async def agent(self):
+        STAGE.set(self)
         self.context = copy_context()
         await self.held("agent")
 
@@ -126,13 +138,10 @@ class Stage:
         async def look_up(effect):
             return await self.held("lookup")
 
-        async def send(order):
-            return await self.held("write")
-
-        self.call(fsm.write(send, name="send", timeout=1000, **(options or {"reconcile": look_up})), self.order())
+        self.call(fsm.write(send, timeout=1000, **(options or {"reconcile": look_up})), self.order())
 
     def order(self):
-        return len(self.run._execution.open)
+        return len(self.run._attempt.steps.open)
 
     def compensated_write(self):
         async def undo(effect):
@@ -145,12 +154,10 @@ class Stage:
 
     def forgotten_write(self):
         """It lands, and its result is lost with that of the read around it."""
-
-        async def send(order):
-            return "receipt"
+        self.cue("write", "receipt")
 
         async def delegate():
-            await fsm.write(send, name="send")(0)
+            await fsm.write(send)(0)
             raise OSError
 
         self.call(fsm.read(delegate))
@@ -163,6 +170,18 @@ class Stage:
 
     def asking_write(self):
         self.asking_read(fsm.write)
+
+    def hasty_read(self, kind="read"):
+        """It ends while a question of its own is open."""
+
+        async def ask():
+            self.start(fsm.current_step().wait_for_answer)
+            await self.held(kind)
+
+        self.call(getattr(fsm, kind)(ask))
+
+    def hasty_write(self):
+        self.hasty_read("write")
 
     def child(self):
         async def agent():

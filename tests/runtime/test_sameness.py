@@ -1,17 +1,22 @@
 """Which calls are one write: none is repeated because it looks new, or dropped because it looks old."""
 
 import io
+import threading
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
-from functools import partial
+from functools import partial, reduce
+from types import MethodType
+from xml.etree import ElementTree
 
 import anyio
+import httpx
 import pydantic
 import pytest
 
 import agentfsm as fsm
+from agentfsm.extension import context_object
 from tests.runtime.kit import Flag, eventually, stopped, think, together
 
 DAY = 24 * 3600
@@ -98,94 +103,155 @@ TOOLS = {
 }
 
 
+async def again_after_a_stop(store, first, second):
+    """What the conversation's next run gets for `second`, after `first` has happened in a run that was stopped."""
+
+    async def interrupted():
+        await first()
+        fsm.current_run().cancel()
+
+    await stopped(fsm.Run(conversation="chat", store=store), interrupted)
+    try:
+        return await fsm.Run(conversation="chat", store=store).execute(second)
+    except fsm.AlreadyApplied as told:
+        return "told", told.result, "receipt of" in str(told)
+
+
+async def receipt(name, cents):
+    return f"receipt of {name}"
+
+
 @pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
-async def test_one_call_on_different_objects_is_different_writes_and_on_equal_ones_is_one(store, tool):
-    sent = []
+async def test_one_call_on_different_objects_is_different_writes_and_on_equal_ones_a_twin(store, tool):
+    sent, all_called = [], Flag()
 
     async def send(name, cents):
         sent.append(name)
-        await anyio.lowlevel.checkpoint()
+        await all_called.wait()
         return name
 
-    async def agent():
-        return await together(*(partial(tool(name, send), 5) for name in "abca"))
+    async def call(credit):
+        try:
+            return await credit(5)
+        except fsm.AlreadyApplied as told:
+            return f"told of {told.result}"
 
-    assert await fsm.Run(store=store).execute(agent) == list("abca")
+    async def let_go():
+        await eventually(lambda: len(run._attempt.steps.open) == 4)
+        all_called.set()
+
+    run, calls = fsm.Run(store=store), [partial(call, tool(name, send)) for name in "abca"]
+    assert sorted((await run.execute(together, *calls, let_go))[:4]) == ["a", "b", "c", "told of a"]
     assert sorted(sent) == list("abc")
 
 
-class Channel:
-    """Like a client, it has state that can't be compared."""
-
-    def __init__(self, send):
-        self.pool, self.send = object(), send
-
-    async def post(self, text):
-        return await self.send(fsm.current_step().idempotency_key)
-
-
-async def test_objects_that_cannot_be_told_apart_share_a_key_but_no_result(store):
-    keys = []
-
-    async def send(key):
-        keys.append(key)
-        await anyio.lowlevel.checkpoint()
-        if len(keys) == 1:
-            raise fsm.NotApplied
-
-    async def post():
-        try:
-            return await fsm.write(Channel(send).post)("done")
-        except (fsm.NotApplied, fsm.AlreadyApplied) as error:
-            return type(error)
-
-    async def agent():
-        return [await post(), *await together(post, post)]
-
-    declined, *parallel = await fsm.Run(store=store).execute(agent)
-    assert (declined, set(parallel)) == (fsm.NotApplied, {None, fsm.AlreadyApplied})
-    assert keys == keys[:1] * 2
-
-
-async def test_a_subject_names_the_object(store):
-    sent = []
-
-    async def send(name, cents):
-        sent.append(name)
-        await anyio.lowlevel.checkpoint()
-
-    calls = [partial(fsm.write(Account(trace, send).plain, subject=lambda cents: "42"), 5) for trace in "ab"]
-    await fsm.Run(store=store).execute(together, *calls)
-    assert len(sent) == 1
+@pytest.mark.parametrize("tool", TOOLS.values(), ids=TOOLS)
+@pytest.mark.parametrize(("name", "got"), [("a", "receipt of a"), ("b", ("told", None, False))])
+async def test_a_lost_result_goes_only_to_a_call_on_an_equal_object(store, tool, name, got):
+    assert await again_after_a_stop(store, partial(tool("a", receipt), 5), partial(tool(name, receipt), 5)) == got
 
 
 class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
 
-async def test_a_secret_tells_calls_apart(store):
-    sent = []
+class Private:
+    def __init__(self, value):
+        self._value, self._lock = value, threading.Lock()
 
+
+class Injected:
+    def __init__(self, deps):
+        self.deps, self.call_id = deps, time.monotonic_ns()
+
+
+context_object(Injected, lambda context: context.deps)
+
+
+def cyclic():
+    (value := []).append(value)
+    return value
+
+
+def deep():
+    return reduce(lambda inner, _: [inner], range(5000), [])
+
+
+def used_client():
+    client = httpx.Client(base_url="http://a.invalid", verify=False)
+    client._transport._pool._requests.append("a request")
+    return client
+
+
+def client(url="http://a.invalid"):
+    return httpx.Client(base_url=url, verify=False)
+
+
+SAME = {
+    "a float and an int": (lambda: 5.0, lambda: 5),
+    "secrets": (lambda: Login(password="a"),) * 2,
+    "plain objects": (lambda: Private(1),) * 2,
+    "context objects": (lambda: Injected("alice"),) * 2,
+}
+NOT_THE_SAME = {
+    "other secrets": (lambda: Login(password="a"), lambda: Login(password="b")),
+    "other private data": (lambda: Private(1), lambda: Private(2)),
+    "other nested data": (lambda: Private(Private("a")), lambda: Private(Private("b"))),
+    "other context objects": (lambda: Injected("alice"), lambda: Injected("bob")),
+    "files": (lambda: io.BytesIO(b"a"),) * 2,
+    "generators": (lambda: (each for each in "a"),) * 2,
+    "hidden state": (lambda: ElementTree.fromstring("<a/>"),) * 2,
+    "cyclic": (cyclic,) * 2,
+    "deep": (deep,) * 2,
+}
+
+
+@pytest.mark.parametrize("case", [*SAME, *NOT_THE_SAME])
+async def test_only_equal_readable_arguments_are_the_same(store, case):
     @fsm.write
-    async def set_password(login):
-        sent.append(login.password.get_secret_value())
-        await anyio.lowlevel.checkpoint()
+    async def upload(ctx):
+        return "done"
 
-    await fsm.Run(store=store).execute(together, *(partial(set_password, Login(password=word)) for word in "aba"))
-    assert sorted(sent) == ["a", "b"]
+    first, second = (make() for make in (SAME | NOT_THE_SAME)[case])
+    got = await again_after_a_stop(store, partial(upload, first), partial(upload, ctx=second))
+    assert got == ("done" if case in SAME else ("told", None, False))
 
 
-async def test_the_next_run_knows_a_write_whatever_object_it_was_made_on(store):
+@pytest.mark.parametrize(("other", "same"), [(client, True), (partial(client, "http://b.invalid"), False)])
+async def test_a_clients_address_tells_objects_apart_and_its_pool_does_not(store, other, same):
+    async def post(holder):
+        return await fsm.write(MethodType(receipt, holder), name="post")(5) and "done"
+
+    got = await again_after_a_stop(store, partial(post, Private(used_client())), partial(post, Private(other())))
+    assert (got == "done") == same
+
+
+async def test_a_closures_own_records_do_not_make_it_another_function(store):
+    def tool(sent):
+        async def pay():
+            sent.append(1)
+            return len(sent)
+
+        return fsm.write(pay)
+
     sent = []
+    assert await again_after_a_stop(store, lambda: tool(sent)(), lambda: tool(sent)()) == 1
 
-    async def send(name, cents):
-        sent.append(name)
-        fsm.current_run().cancel()
-        return name
 
-    await stopped(fsm.Run(conversation="chat", store=store), Account("first client", send).credit, 5)
-    assert await fsm.Run(conversation="chat", store=store).execute(Account("other", send).credit, 5) == "first client"
-    assert sent == ["first client"]
+async def test_one_functions_lookup_does_not_settle_anothers_write(store):
+    def tool(provider, lookup):
+        async def refund():
+            sent.append(provider)
+            raise ConnectionError
+
+        return fsm.write(refund, reconcile=lookup)
+
+    sent, chat = [], partial(fsm.Run, conversation="chat", store=store)
+    await stopped(chat(), tool("first", None))
+    outcome = await stopped(chat(), tool("second", lambda effect: fsm.NotApplied()), by=fsm.EffectUncertain)
+    assert "Another function named refund" in str(outcome)
+    assert await chat().execute(tool("first", lambda effect: fsm.Applied("receipt"))) == "receipt"
+    assert sent == ["first"]
 
 
 async def test_a_caller_that_gave_up_and_rewords_its_call_sends_nothing_beside_the_first(store):
@@ -198,7 +264,7 @@ async def test_a_caller_that_gave_up_and_rewords_its_call_sends_nothing_beside_t
         await reply.wait()
 
     async def answer_once_asked_again():
-        await eventually(lambda: len(run._execution.steps) == 2)
+        await eventually(lambda: len(run._attempt.steps.all) == 2)
         await anyio.sleep(0.05)  # Time for the second to go out, if it would.
         reply.set()
 

@@ -15,7 +15,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm.machine.codec import to_data
-from agentfsm.runtime.journal import BUFFER
+from agentfsm.runtime.base.journal import BUFFER
 from tests.runtime.kit import Flag, echo, hang, hold, running, statuses, stopped, think, together
 
 KINDS = [fsm.model, fsm.read, fsm.write]
@@ -295,7 +295,7 @@ PHASES = fsm.Definition(
     final=["refunding"],
     rows=[fsm.Row("approve", "triage", "refunding", guards="small")],
     guards={"small": lambda facts: facts.cents < 100},
-    tools={"triage": ["echo"]},
+    tools={"triage": ["echo"], "refunding": "*"},
 )
 
 
@@ -407,5 +407,5 @@ def test_the_import_loads_no_extra_and_a_hung_thread_does_not_keep_the_process()
         "except fsm.RunTimedOut: pass\n"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).split())
-    assert "agentfsm.runtime.run" in loaded
+    assert "agentfsm.runtime.api.run" in loaded
     assert not loaded & {"agentfsm.cli", "agentfsm.diagram", "agentfsm.testing", "cattrs", "typer", "sqlite3", "trio"}

@@ -176,7 +176,7 @@ async def test_the_guard_reads_the_clock_however_late_the_timer_is():
     run = fsm.Run(deadline=0.3)
 
     async def agent():
-        run._execution.deadline_timer.cancel()
+        run._attempt._deadline_timer.cancel()
         await anyio.sleep(run.remaining + 0.01)
         await echo()
 
@@ -231,7 +231,8 @@ async def test_the_deadline_wakes_the_caller_of_a_blocked_thread(release, sync_a
 
     outcome = await stopped(fsm.Run(deadline=0.3, grace=0.3), blocked if sync_agent else on_the_loop)
     assert watch.within(0.6)
-    assert (outcome.state, outcome.still_running) == ("timed_out", ("blocked",))
+    # The test's own thread is the one that called `execute`, so code that blocks it is interrupted.
+    assert (outcome.state, outcome.still_running) == ("timed_out", ("blocked",) if sync_agent else ())
 
 
 async def test_fifty_hung_threads_do_not_starve_the_next_run(release):
@@ -367,7 +368,7 @@ def test_ctrl_c_cancels_a_sync_run(release):
 
     with pytest.raises(KeyboardInterrupt):
         run.execute_sync(agent)
-    assert (run.outcome.state, run.outcome.still_running) == ("cancelled", ("agent",))
+    assert (run.outcome.state, run.outcome.still_running) == ("cancelled", ())
 
 
 async def test_steps_that_the_agent_leaves_behind_are_stopped():
@@ -449,7 +450,7 @@ async def test_a_step_that_is_abandoned_while_its_loop_stalls_still_gets_its_can
     @fsm.read(timeout=0.001)
     async def parse():
         try:
-            while not fsm.current_step()._work.abandoned:
+            while not fsm.current_step()._task.abandoned:
                 time.sleep(0.001)
             await anyio.lowlevel.checkpoint()
             await anyio.sleep_forever()

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from agentfsm.runtime.subprocesses import OUTPUT_LIMIT
+from agentfsm.concurrency.commands import OUTPUT_LIMIT
 from tests.runtime.kit import Stopwatch, running, statuses
 
 # The grandchild ignores SIGTERM, and holds both stdout and the line by which the test knows that it lives.

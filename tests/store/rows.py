@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 
 from agentfsm.machine.effects import Effect
+from agentfsm.machine.ledger import Send, Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.store.protocol import Spending, StoredRun
@@ -23,7 +24,7 @@ RUN = StoredRun(
     lease_until=1800000005.123456,
     journalled=3,
     created_at=1800000000.1,
-    knows_until=1800000001.2,
+    began=4,
     updated_at=1800000002.3,
 )
 EFFECT = Effect(
@@ -42,9 +43,20 @@ EFFECT = Effect(
     sent_at=1800000001.5,
     updated_at=1800000001.654321,
     result='{"id":"re_1"}',
-    seen_by="token-1",
-    seen_at=1800000001.7,
+    details={"balance": 5},
+    error="TimeoutError",
+    call_mark="mark-1",
+    function="function-1",
+    digest_after="digest-2",
+    target="target-1",
+    once=60.5,
+    key_reused=True,
+    sequence=6,
+    cleared=7,
+    given_to=("run-3", 'run "4"'),
+    kept_by=("run-5",),
 )
+TIMELINE = Timeline("conversation:chat-7", 7, (Send(5, "refund", {"order": "42"}), Send(6, "mail", None)))
 RECORDS = [
     Record(run_id="run-1", at=1800000001.25, machine="run", trigger="start_tool", source="a", dest="b", row="row-1"),
     Record(
@@ -61,6 +73,7 @@ RECORDS = [
         kind=StepKind.WRITE,
         effect_status=EffectStatus.CONFIRMED,
         by="reviewer",
+        error="OSError",
     ),
 ]
 

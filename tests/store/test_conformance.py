@@ -8,15 +8,18 @@ import pytest
 from attrs import evolve
 
 from agentfsm.machine.codec import SIZE_LIMIT
-from agentfsm.machine.effects import LAPSE
+from agentfsm.machine.effects import VOID
+from agentfsm.machine.ledger import FOR_EVER, LAPSE, Timeline
 from agentfsm.machine.step import EffectStatus
 from agentfsm.store.protocol import StoredRun
-from tests.store.rows import EFFECT, RECORDS, RUN, do, effect, get, ids, keys, put
+from agentfsm.store.pruning import prune
+from tests.store.rows import EFFECT, RECORDS, RUN, TIMELINE, do, effect, get, ids, keys, put
 
 
 def fill(tx):
     tx.put_run(RUN)
     tx.put_effect(EFFECT)
+    tx.put_timeline(TIMELINE)
     tx.append(RUN.id, RECORDS)
     tx.put_checkpoint(RUN.id, "[1]")
     tx.put_cancel(RUN.id, resumable=True)
@@ -27,17 +30,18 @@ def contents(tx):
         tx.run(RUN.id),
         tx.runs(limit=9),
         tx.effect(EFFECT.idempotency_key),
-        tx.effects_in(EFFECT.scope, owner="me", since=0),
+        tx.effects_in(EFFECT.scope, sent_after=0, cleared_after=0),
         tx.effects_of(RUN.id),
         tx.unresolved(),
         tx.journal(RUN.id),
         tx.checkpoint(RUN.id),
         tx.cancels([RUN.id, "other"]),
+        tx.timeline(TIMELINE.id),
     ]
 
 
-EMPTY = [None, [], None, [], [], [], [], None, {}]
-FULL = [RUN, [RUN], EFFECT, [EFFECT], [EFFECT], [EFFECT], RECORDS, "[1]", {RUN.id: True}]
+EMPTY = [None, [], None, [], [], [], [], None, {}, Timeline(TIMELINE.id)]
+FULL = [RUN, [RUN], EFFECT, [EFFECT], [EFFECT], [EFFECT], RECORDS, "[1]", {RUN.id: True}, TIMELINE]
 
 
 @pytest.mark.parametrize("durable", [False, True])
@@ -86,7 +90,9 @@ def test_an_error_undoes_the_whole_transaction(store, error):
         tx.drop_cancel(RUN.id)
         tx.put_run(StoredRun(id=RUN.id))
         tx.put_effect(evolve(EFFECT, status=EffectStatus.COMPENSATED))
-        assert tx.prune(2e9, limit=9).runs == 1
+        tx.drop_runs([RUN.id])
+        tx.drop_effects([EFFECT.idempotency_key])
+        tx.drop_leftovers(2e9)
         raise error
     with store.transaction() as tx:
         assert contents(tx) == FULL
@@ -95,7 +101,7 @@ def test_an_error_undoes_the_whole_transaction(store, error):
 @pytest.mark.parametrize("text", ["'; DROP TABLE agentfsm_runs; --", '%s ? {0} \\ "$1"\n', "返金 🧾", "007", "1e3"])
 def test_text_stays_text(store, text):
     run = StoredRun(id=text, conversation=text, owner=text, phase=text)
-    write = effect(text, "uncertain", subject=text, scope=text, run_id=text, result=text, seen_by=text)
+    write = effect(text, "uncertain", subject=text, scope=text, run_id=text, result=text, kept_by=(text,))
     record = evolve(RECORDS[0], tool_name=text)
     put(store, run, write)
     with store.transaction() as tx:
@@ -103,7 +109,7 @@ def test_text_stays_text(store, text):
         tx.put_checkpoint(text, text)
         tx.put_cancel(text, resumable=False)
         assert tx.runs(prefix=text[:2], limit=9) == [run]
-        assert tx.unresolved(prefix=text[:2]) == tx.effects_in(text, owner="me", since=0) == [write]
+        assert tx.unresolved(prefix=text[:2]) == tx.effects_in(text, sent_after=0, cleared_after=0) == [write]
         assert (tx.journal(text), tx.checkpoint(text), tx.cancels([text])) == ([record], text, {text: False})
         assert tx.renew({text: text}, 5) == {text}
 
@@ -154,11 +160,12 @@ def test_a_journal_keeps_the_order_of_appending(store):
     assert get(store, "journal", "run") == records
 
 
-def test_a_scope_leaves_out_what_the_attempt_has_seen(store):
-    sightings = [(by, at) for by in (None, "a", "me", "z") for at in (None, 9.0, 10.0, 11.0)]
-    put(store, *(effect(f"{by} {at}", seen_by=by, seen_at=at) for by, at in sightings), effect("far", scope="other"))
-    found = sorted(keys(get(store, "effects_in", "scope", owner="me", since=10)))
-    assert found == ["None 11.0", "None None", "a 11.0", "a None", "z 11.0", "z None"]
+def test_a_scope_leaves_out_what_was_read_or_cleared_before(store):
+    places = [(1, None), (2, 12), (3, VOID), (4, 10), (5, 11), (6, None)]
+    put(store, *(effect(str(sent), sequence=sent, cleared=cleared) for sent, cleared in places))
+    put(store, effect("far", scope="other", sequence=7))
+    assert keys(get(store, "effects_in", "scope", sent_after=0, cleared_after=10)) == ["1", "2", "5", "6"]
+    assert keys(get(store, "effects_in", "scope", sent_after=2, cleared_after=0)) == ["4", "5", "6"]
 
 
 def test_a_runs_effects_are_those_that_it_sent_or_holds(store):
@@ -199,51 +206,56 @@ def test_a_cancel_sent_between_two_waits_is_not_missed(store):
 def test_prune_keeps_each_effect_that_can_still_matter_and_its_run(store):
     now = time.time()
     old, lapsed = {"updated_at": now - 100}, {"updated_at": now - LAPSE - 100}
-    kept = [
+    with_their_runs = [
         effect("in flight", "in_flight", **lapsed),
-        effect("uncertain", "uncertain", seen_at=1, **lapsed),
-        effect("unseen", seen_by="gone", **old),
-        effect("not applied", "not_applied", seen_at=1, **old),
-        effect("recent", "compensated"),
-        effect("missed by a live attempt", conversation="chat", seen_at=now - 100, **old),
+        effect("uncertain", "uncertain", **lapsed),
+        effect("lost", **old),
+        effect("ruled out", "not_applied", **old),
+        effect("recent", "compensated", cleared=VOID),
+    ]
+    alone = [
+        effect("missed by a live attempt", conversation="chat", cleared=6, **old),
+        effect("once", once=FOR_EVER, cleared=1, **lapsed),
     ]
     dropped = [
-        effect("seen", seen_at=now - 100, **old),
-        effect("seen before the live attempt", conversation="chat", seen_at=now - 300, **old),
-        effect("seen by the live attempt", conversation="chat", seen_by="token", seen_at=now - 100, **old),
-        effect("compensated", "compensated", **old),
-        effect("unseen and lapsed", **lapsed),
-        effect("not applied and lapsed", "not_applied", **lapsed),
+        effect("cleared", cleared=1, **old),
+        effect("cleared before the live attempt", conversation="chat", cleared=5, **old),
+        effect("kept by the live attempt", conversation="chat", cleared=6, kept_by=("live",), **old),
+        effect("compensated", "compensated", cleared=VOID, **old),
+        effect("lost and lapsed", **lapsed),
+        effect("ruled out and lapsed", "not_applied", **lapsed),
+        effect("once an hour", once=3600.0, cleared=1, **lapsed),
     ]
-    for write in kept + dropped:
+    every = with_their_runs + alone + dropped
+    for write in every:
         put(store, evolve(write, run_id=write.idempotency_key), StoredRun(id=write.idempotency_key))
-    put(store, StoredRun(id="live", conversation="chat", owner="token", knows_until=now - 200))
-    put(
-        store, StoredRun(id="new", updated_at=now), StoredRun(id="holder"), effect("held", "in_flight", holder="holder")
-    )
+    put(store, StoredRun(id="live", conversation="chat", owner="token", began=5, created_at=now - 200))
+    put(store, StoredRun(id="new", updated_at=now), StoredRun(id="holder"))
+    put(store, effect("held", "in_flight", holder="holder"))
 
-    assert do(store, "prune", now - 50, limit=1).effects == 1
-    do(store, "prune", now - 50, limit=99)
-    assert [key for key in keys(kept + dropped) if get(store, "effect", key)] == keys(kept)
-    assert set(ids(get(store, "runs", limit=99))) == {*keys(kept), "live", "new", "holder"}
+    assert prune(store, now - 50) == (len(alone + dropped), len(dropped))
+    assert [key for key in keys(every) if get(store, "effect", key)] == keys(with_their_runs + alone)
+    assert set(ids(get(store, "runs", limit=99))) == {*keys(with_their_runs), "live", "new", "holder"}
 
 
-@pytest.mark.parametrize("reason", ["recent", "owned", "uncertain", "unseen"])
-def test_prune_leaves_a_run_that_stays_the_old_writes_that_its_resume_would_repeat(store, reason):
+@pytest.mark.parametrize("conversation", [False, True])
+@pytest.mark.parametrize("reason", ["recent", "uncertain", "lost"])
+def test_prune_leaves_a_run_that_stays_the_old_writes_that_its_resume_would_repeat(store, reason, conversation):
     now = time.time()
-    fields = {"recent": {"updated_at": now}, "owned": {"owner": "token"}}.get(reason, {})
     ends = {"resumable": {"state": "cancelled"}, "final": {"final": True}, "done": {"state": "completed"}}
     for run_id, end in ends.items():
-        put(store, StoredRun(id=run_id, knows_until=5, **fields, **end))
-        for name, seen_at in {"unseen": None, "seen by another run": 6, "checkpointed": 5}.items():
-            put(store, effect(f"{run_id}, {name}", run_id=run_id, updated_at=1, seen_at=seen_at))
-        if not fields:
+        within = {"conversation": run_id} if conversation else {}
+        put(store, StoredRun(id=run_id, began=5, updated_at=now if reason == "recent" else 0, **within, **end))
+        olds = {"lost": {}, "cleared by another run": {"cleared": 6}, "checkpointed": {"kept_by": (run_id,)}}
+        for name, fields in olds.items():
+            put(store, effect(f"{run_id}, {name}", run_id=run_id, updated_at=1, **within, **fields))
+        if reason != "recent":
             status = "uncertain" if reason == "uncertain" else "confirmed"
-            put(store, effect(f"{run_id}'s reason", status, run_id=run_id, updated_at=now - 100))
+            put(store, effect(f"{run_id}'s reason", status, run_id=run_id, updated_at=now - 100, **within))
 
-    do(store, "prune", now - 50, limit=99)
+    prune(store, now - 50)
     left = {write.idempotency_key for run_id in ends for write in get(store, "effects_of", run_id)}
-    assert {key for key in left if "reason" not in key} == {"resumable, unseen", "resumable, seen by another run"}
+    assert {key for key in left if "reason" not in key} == {"resumable, lost", "resumable, cleared by another run"}
 
 
 def test_prune_takes_all_that_belongs_to_a_run_and_nothing_else(store):
@@ -253,19 +265,22 @@ def test_prune_takes_all_that_belongs_to_a_run_and_nothing_else(store):
             tx.append(run.id, RECORDS)
             tx.put_checkpoint(run.id, "1")
             tx.put_cancel(run.id, resumable=False)
+            tx.put_timeline(Timeline(Timeline.id_of(None, run.id), 3))
         tx.put_cancel("unborn", resumable=False)
-        assert tx.prune(tx.now - 1, limit=9).runs == 1
-        assert (tx.journal("old"), tx.checkpoint("old")) == ([], None)
-        assert (tx.journal("live"), tx.checkpoint("live")) == (RECORDS, "1")
+        now = tx.now
+    assert prune(store, now - 1).runs == 1
+    with store.transaction() as tx:
+        assert (tx.journal("old"), tx.checkpoint("old"), tx.timeline("run:old").sequence) == ([], None, 0)
+        assert (tx.journal("live"), tx.checkpoint("live"), tx.timeline("run:live").sequence) == (RECORDS, "1", 3)
         assert "unborn" in tx.cancels(["unborn"])
-        assert tx.prune(tx.now + 1, limit=9).runs == 0
-        assert tx.cancels(["old", "live", "unborn"]) == {"live": False}
+    assert prune(store, now + 60).runs == 0
+    assert get(store, "cancels", ["old", "live", "unborn"]) == {"live": False}
 
 
 READS = {
     "run": lambda tx: tx.run("run"),
     "effect": lambda tx: tx.effect("key"),
-    "scope": lambda tx: tx.effects_in("scope", owner="me", since=0),
+    "scope": lambda tx: tx.effects_in("scope", sent_after=0, cleared_after=0),
     "effects of a run": lambda tx: tx.effects_of("run"),
 }
 CHANGES = {
@@ -311,7 +326,7 @@ def test_racing_threads_claim_each_scope_once_and_lose_no_update(store):
                 run = tx.run(f"run {number}") or StoredRun(id=f"run {number}")
                 tx.put_run(evolve(run, journalled=run.journalled + 1))
             with store.transaction() as tx:
-                if not tx.effects_in(f"scope {number}", owner="me", since=0):
+                if not tx.effects_in(f"scope {number}", sent_after=0, cleared_after=0):
                     tx.put_effect(effect(f"{seed} {number}", "in_flight", scope=f"scope {number}"))
 
     with ThreadPoolExecutor(6) as threads:
@@ -326,15 +341,16 @@ def test_one_transaction_changes_effects_of_very_many_scopes(store):
 
 
 @pytest.mark.parametrize("marked", [["a"], ["a", "b", "doubted", "missing"]])
-def test_only_confirmed_effects_are_marked_as_seen_and_the_first_time_stays(store, marked):
+def test_only_confirmed_effects_are_kept_and_cleared_and_the_first_clearing_stays(store, marked):
     put(store, effect("a", "confirmed"), effect("b", "confirmed"), effect("doubted", "uncertain"))
     with store.transaction() as tx:
-        tx.mark_seen(marked, by="me")
-        tx.mark_seen(marked, at=5.0)
-        tx.mark_seen(marked, at=9.0)
+        tx.keep(marked, "me")
+        tx.keep(marked, 'a "run", too')
+        tx.clear(marked, 5)
+        tx.clear(marked, 9)
     found = [get(store, "effect", key) for key in ("a", "b", "doubted")]
-    seen = {each.idempotency_key: (each.seen_by, each.seen_at) for each in found if each.seen_by or each.seen_at}
-    assert seen == dict.fromkeys(marked[:2], ("me", 5.0))
+    seen = {each.idempotency_key: (each.kept_by, each.cleared) for each in found if each.kept_by or each.cleared}
+    assert seen == dict.fromkeys(marked[:2], (("me", 'a "run", too'), 5))
 
 
 def test_a_put_after_a_read_stores_all_of_the_new_row(store):
@@ -347,6 +363,6 @@ def test_a_put_after_a_read_stores_all_of_the_new_row(store):
         tx.renew({RUN.id: RUN.owner}, 1.0)
         tx.put_run(RUN), tx.put_effect(read[1])
         assert (tx.run(RUN.id), tx.effect(EFFECT.idempotency_key)) == (RUN, plain)
-        tx.mark_seen([EFFECT.idempotency_key], by="me")
+        tx.keep([EFFECT.idempotency_key], "me")
         tx.put_effect(plain)
     assert get(store, "effect", EFFECT.idempotency_key) == plain

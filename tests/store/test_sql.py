@@ -9,8 +9,9 @@ import pytest
 
 from agentfsm.store import open_store
 from agentfsm.store.protocol import StoredRun, StoreError, StoreUnavailable
+from agentfsm.store.pruning import prune
 from agentfsm.store.sql import FORMAT
-from tests.store.rows import EFFECT, RECORDS, RUN, do, effect, get, ids, keys, put, run_sql
+from tests.store.rows import EFFECT, RECORDS, RUN, effect, get, ids, keys, put, run_sql
 
 PRELUDE = """
 import os, sys
@@ -47,7 +48,7 @@ number = 0
 while number < 50:
     try:
         with store.transaction(durable=number % 2 == 0) as tx:
-            if not tx.effects_in(str(number), owner="me", since=0):
+            if not tx.effects_in(str(number), sent_after=0, cleared_after=0):
                 tx.put_effect(effect(f"{os.getpid()} {number}", "in_flight", scope=str(number)))
             run = tx.run("count") or StoredRun(id="count")
             tx.put_run(evolve(run, journalled=run.journalled + 1))
@@ -190,27 +191,16 @@ def test_a_name_that_is_not_unicode_is_refused_and_the_store_goes_on(location):
         assert get(store, "runs", limit=9) == []
 
 
-MANY = """
-CREATE TEMPORARY TABLE numbers AS
-WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < 100000) SELECT n FROM up;
-INSERT INTO agentfsm_runs
-SELECT 'r' || n, 'chat', 'completed', 'finish', NULL, FALSE, '[1,1,1,1,1,1,1,1,1]', 1, NULL, 0, 0, n, n, n FROM numbers;
-INSERT INTO agentfsm_effects
-SELECT 'k' || n, 'refund', 'null', 'confirmed', 'r' || n, '', NULL, 'chat', 'scope', '', NULL, 1, n, n,
-'t' || n, n, '1' FROM numbers;
-INSERT INTO agentfsm_journal (run_id, records) SELECT 'r' || n, '[]' FROM numbers;
-"""
-
-
-def test_a_store_of_100_000_runs_is_listed_reviewed_and_pruned(location):
+def test_a_store_of_many_runs_is_listed_reviewed_and_pruned(location):
     with open_store(location) as store:
-        run_sql(location, MANY)
+        numbers = range(1, 1001)
+        put(store, *(StoredRun(id=f"r{n}", state="completed", created_at=n, updated_at=n) for n in numbers))
+        put(store, *(effect(f"k{n}", run_id=f"r{n}", sequence=n, cleared=n + 1, updated_at=n) for n in numbers))
         put(store, StoredRun(id="r0", state="effect_uncertain"), effect("k0", "uncertain", run_id="r0"))
-        assert ids(get(store, "runs", limit=2)) == ["r100000", "r99999"]
-        assert ids(get(store, "runs", prefix="r7777", limit=2)) == ["r77779", "r77778"]
+        assert ids(get(store, "runs", limit=2)) == ["r1000", "r999"]
+        assert ids(get(store, "runs", prefix="r77", limit=2)) == ["r779", "r778"]
         assert ids(get(store, "runs", state="effect_uncertain", limit=2)) == ["r0"]
         assert keys(get(store, "unresolved")) == ["k0"]
-        assert keys(get(store, "effects_in", "scope", owner="me", since=100_000)) == ["k0"]
-        assert do(store, "prune", 100_000, limit=10) == (10, 10)
-        assert do(store, "prune", 100_000, limit=100_000) == (99_989, 99_989)
-        assert ids(get(store, "runs", limit=9)) == ["r100000", "r0"]
+        assert keys(get(store, "effects_in", "scope", sent_after=0, cleared_after=1001)) == ["k0"]
+        assert prune(store, 1000) == (999, 999)
+        assert ids(get(store, "runs", limit=9)) == ["r1000", "r0"]

@@ -126,24 +126,19 @@ def test_a_full_disk_stores_no_part_of_the_transaction(path):
         put(store, EFFECT)
 
 
-@pytest.mark.parametrize("sighting", ["'me', NULL", "'t' || n, n"], ids=["by this attempt", "before it began"])
-def test_seen_effects_add_no_work_to_a_write(path, sighting):
+@pytest.mark.parametrize("cleared", [None, 5001], ids=["read by this attempt", "cleared before it began"])
+def test_earlier_effects_add_no_work_to_a_write(path, cleared):
     def instructions(store):
         steps = []
         with store.transaction() as tx:
             tx._connection.set_progress_handler(lambda: steps.append(1), 1)
             tx.run("run"), tx.effect("key"), tx.effects_of("run"), tx.unresolved(), tx.journal("run")
-            assert tx.effects_in("scope", owner="me", since=1e6) == []
+            assert tx.effects_in("scope", sent_after=0 if cleared else 5000, cleared_after=cleared or 0) == []
         return len(steps)
 
     with open_store(path) as store:
         when_empty = instructions(store)
-        run_sql(
-            path,
-            f"""WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < 5000)
-            INSERT INTO agentfsm_effects SELECT n, '', '1', 'confirmed', n, '', NULL, NULL, 'scope', '', NULL, 1, n, n,
-            {sighting}, NULL FROM up""",
-        )
+        put(store, *(effect(str(n), run_id=str(n), sequence=n, cleared=cleared) for n in range(1, 5001)))
         assert instructions(store) < 2 * when_empty
 
 

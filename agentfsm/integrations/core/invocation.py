@@ -113,5 +113,5 @@ class Invocation:
 
     def keep_history(self, messages: list[Any] | None) -> None:
         """For the outcome. That of an agent inside a tool is not the conversation's."""
-        if self.is_outermost and hasattr(self._control, "keep_history"):
+        if self.is_outermost:
             self._control.keep_history(messages)

@@ -175,7 +175,6 @@ class _Job:
 
     _stop: BaseException | None = None
     _result: Result | None = None
-    _task: Any = None
 
     def __init__(self, call: Call, request: Request, loop: Callable[[], Backend], function: Function | None) -> None:
         self._call = call
@@ -195,11 +194,10 @@ class _Job:
             self._spawn(invoke, self._threads)
 
     def _spawn(self, invoke: Callable[[], Any], host: Backend) -> None:
-        self._task, self._host = None, host
+        self._host = host
         host.spawn(partial(self._body, invoke))
 
     async def _body(self, invoke: Callable[[], Any]) -> None:
-        self._task = self._host.current_task() if self._host.is_loop else None
         try:
             with self._call.serving(self._function):
                 value = invoke()
@@ -210,7 +208,6 @@ class _Job:
             self._result = Result.of_error(error)
         except BaseException as error:
             self._stop = error
-        self._task = None
         return self.done.set()
 
     def raise_stop(self) -> None:
@@ -218,10 +215,7 @@ class _Job:
             raise self._stop
 
     def finish(self) -> Result:
-        result, task = self._result or self._call.result(), self._task
-        if task is not None:
-            self._host.interrupt(task)
-        return result
+        return self._result or self._call.result()
 
 
 async def _plainly(invoke: Callable[[], Any], host: Backend) -> Result:

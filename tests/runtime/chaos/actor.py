@@ -10,8 +10,8 @@ from functools import partial, wraps
 import anyio
 
 import agentfsm as fsm
-from agentfsm.runtime.hosts import drive, running_loop
-from agentfsm.runtime.work import CURRENT
+from agentfsm.extension import drive, running_backend
+from agentfsm.runtime.base.task import CURRENT
 from tests.runtime.chaos.plans import Call, Child, Cleanup, Parallel
 from tests.runtime.kit import Flag, stubborn, together
 
@@ -26,13 +26,13 @@ def in_style(body, sync):
 
 async def off_the_loop(body):
     """How async code calls sync code."""
-    if not running_loop():
+    if not running_backend():
         return await body()
     return await anyio.to_thread.run_sync(lambda: drive(body()), limiter=anyio.CapacityLimiter(1))
 
 
 async def nap(seconds):
-    await anyio.sleep(seconds) if running_loop() else threading.Event().wait(seconds)
+    await anyio.sleep(seconds) if running_backend() else threading.Event().wait(seconds)
 
 
 class Actor:
@@ -91,7 +91,7 @@ class Actor:
             raise Planned
         if fault == "declined":
             raise fsm.NotApplied
-        if fault and not running_loop():
+        if fault and not running_backend():
             self.released.block()
         elif fault == "stubborn":
             await stubborn(self.released)
@@ -122,7 +122,7 @@ class Actor:
 
     async def _parallel(self, node):
         branches = [partial(self.play, branch) for branch in node.branches]
-        if running_loop():
+        if running_backend():
             await together(*branches)
             return
         with ThreadPoolExecutor(len(branches)) as pool:
@@ -134,7 +134,7 @@ class Actor:
             run = fsm.Run(deadline=self.seconds(node.deadline), max_turns=node.max_turns)
             self.children.append(run)
             agent = self.agent(node.inner, node.sync)
-            await run.execute(agent) if running_loop() else run.execute_sync(agent)
+            await run.execute(agent) if running_backend() else run.execute_sync(agent)
 
         await self._handling(node.on_error, attempt)
 
@@ -163,11 +163,11 @@ class Actor:
                 return await attempt()
             return await attempt()
 
-        impatient = call.patience is not None and running_loop() and not call.sync
+        impatient = call.patience is not None and running_backend() and not call.sync
         await self._handling(call.on_error, impatiently if impatient else attempt)
 
     async def _use(self, call):
-        sync = not running_loop()
+        sync = not running_backend()
         step = self._declare(call, sync, late=self.stopped)
         try:
             result = await (_consume_sync if sync else _consume)(step(call.number), call.shape, call.number)

@@ -95,7 +95,7 @@ class Attempt(fsm.Observer):
         run.observe(self)
 
     def recorded(self, record, step):
-        self.records.append((record, step and step.key))
+        self.records.append((record, step and step.idempotency_key))
         if record.trigger == "ask":
             threading.Thread(target=self.run.answer, args=(record.step_id, len(self.records) % 5 > 0)).start()
 
@@ -125,7 +125,7 @@ class Attempt(fsm.Observer):
     async def _watch(self):
         await anyio.sleep(5 * self.episode.unit + PATIENCE)
         self._breach("unsettled runs", f"it is {self.run.state}")
-        self.run._execution.ended.set()  # Or nothing would ever report it.
+        self.run._attempt.ended.set()  # Or nothing would ever report it.
 
     async def execute(self):
         plan, result = self.episode.plan, None

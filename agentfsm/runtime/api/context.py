@@ -1,0 +1,91 @@
+"""What code inside a run can ask about itself."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any, cast
+
+from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
+from agentfsm.runtime.api.callers import caller_of
+from agentfsm.runtime.api.run import Run
+from agentfsm.runtime.base.errors import NoActiveRun
+from agentfsm.runtime.base.task import CURRENT, DetachedTask, Unguarded
+from agentfsm.runtime.lifecycle.agent import Agent
+from agentfsm.runtime.lifecycle.attempt import attempt_of
+from agentfsm.runtime.steps.refusal import refuse
+from agentfsm.runtime.steps.step import Step
+
+
+class CurrentStep:
+    """A step, as its own function sees it."""
+
+    def __init__(self, task: DetachedTask | Unguarded) -> None:
+        self._task = task
+
+    @property
+    def id(self) -> str:
+        return self._task.key if isinstance(self._task, Unguarded) else self._step("id").id
+
+    @property
+    def name(self) -> str:
+        return self._task.name
+
+    @property
+    def idempotency_key(self) -> str:
+        """The key to send with a write. A resend of that write has the same one."""
+        for task in [self._task] if isinstance(self._task, Unguarded) else self._task.lineage():
+            if task.key is not None:
+                return task.key
+        raise AttributeError(f"{self.name} is not a write, so it has no idempotency key. Decorate it with fsm.write.")
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until its time is up, which may be infinite."""
+        if isinstance(task := self._task, Unguarded):
+            return inf
+        attempt = task.attempt
+        return max(0.0, min(task.deadline, attempt.machine.deadline) - attempt.clock.now())
+
+    @property
+    def stopping(self) -> bool:
+        """It should end as soon as it safely can. Sync code gets no cancel, so it can poll this."""
+        return not isinstance(task := self._task, Unguarded) and bool(task.interrupted or task.attempt.unwinding)
+
+    async def wait_for_answer(self, question: Any = None) -> Any:
+        """Awaits `run.answer(step.id, value)`, as a tool does that the client executes."""
+        return await self._answer(question, async_backend())
+
+    def wait_for_answer_sync(self, question: Any = None) -> Any:
+        return drive(self._answer(question, sync_backend()))
+
+    async def _answer(self, question: Any, backend: Backend) -> Any:
+        step = self._step("wait_for_answer")
+        with step.attempt.lock:
+            answered = step.ask(question)
+        try:
+            await backend.wait(answered)
+        except BaseException:  # The function may go on without an answer.
+            with step.attempt.lock:
+                step.take_answer(None)
+            raise
+        if step.answer is None:
+            await refuse(step, attempt_of(step).steps, backend)
+        return step.answer[0]
+
+    def _step(self, wanted: str) -> Step:
+        if not isinstance(self._task, Step):
+            raise AttributeError(f"{wanted} belongs to a step of a run, and {self.name} was not called as one.")
+        return self._task
+
+
+def current_run() -> Run:
+    return cast(Run, caller_of("current_run()").attempt.run)
+
+
+def current_step() -> CurrentStep:
+    if isinstance(unguarded := CURRENT.get(), Unguarded):
+        return CurrentStep(unguarded)
+    task = caller_of("current_step()")
+    if isinstance(task, Agent):
+        raise NoActiveRun("current_step() was called outside a step. Call it in a model, read or write.")
+    return CurrentStep(task)

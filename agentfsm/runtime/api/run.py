@@ -1,0 +1,321 @@
+"""`Run`, as its user sees it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+
+from attrs import frozen
+
+from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
+from agentfsm.concurrency.lock import Signal
+from agentfsm.machine.codec import dumps, from_data
+from agentfsm.machine.definition import Actor, Definition, Name, name_of
+from agentfsm.machine.engine import Machine, TransitionRefused
+from agentfsm.machine.records import Outcome, Record
+from agentfsm.machine.run import WORKING, RunState
+from agentfsm.runtime.api.callers import bound_to
+from agentfsm.runtime.api.review import checked_store
+from agentfsm.runtime.base.journal import Listener
+from agentfsm.runtime.base.limits import Budget, Duration, ThreadChoice, count, seconds, text, thread_choice
+from agentfsm.runtime.base.task import DetachedTask, current_task
+from agentfsm.runtime.lifecycle.attempt import NO_VALUE, Attempt
+from agentfsm.runtime.lifecycle.execution import await_result, execute_on_this_thread
+from agentfsm.runtime.steps.refusal import refuse
+from agentfsm.runtime.steps.step import Step
+from agentfsm.store import operations
+from agentfsm.store.protocol import Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Cleanup = TypeVar("Cleanup", bound=Callable[[], object])
+
+_LEAST_GRACE = 0.05
+"""Even code that cooperates needs a moment to unwind."""
+_DEEPEST = 64
+
+
+class Limits(TypedDict, total=False):
+    deadline: Duration
+    max_turns: int | None
+    grace: Duration
+    budget: Budget | None
+    phases: Definition | None
+    thread: ThreadChoice
+
+
+@frozen
+class Question:
+    """A step that awaits `run.answer(step_id, value)`."""
+
+    step_id: str
+    name: str
+    approval: bool
+    """It is a write that awaits `True` or `False`, and `content` is its arguments."""
+    content: Any
+
+
+class Run:
+    """One run of an agent. Times are seconds or a `timedelta`, and `None` lifts a limit.
+
+    A run that is made inside another is its child. It has its parent's store, conversation and grace, it stops with
+    its parent, and what it spends counts there too.
+    """
+
+    def __init__(
+        self,
+        *,
+        id: str | None = None,
+        deadline: Duration = 600,
+        max_turns: int | None = 50,
+        grace: Duration = 5,
+        budget: Budget | None = None,
+        store: Store | None = None,
+        conversation: str | None = None,
+        phases: Definition | None = None,
+        thread: ThreadChoice = None,
+    ) -> None:
+        attempt = self._attempt = Attempt(
+            self,
+            os.urandom(8).hex() if id is None else text("id", id),
+            _parents_task(),
+            seconds=seconds("deadline", deadline),
+            max_turns=count("max_turns", max_turns),
+            grace=max(seconds("grace", grace), _LEAST_GRACE),
+            budget=None if budget is None else _instance("budget", budget, Budget),
+            phases=None if phases is None else Machine(_instance("phases", phases, Definition)),
+            thread=thread_choice(thread),
+            store=None if store is None else checked_store(store),
+            conversation=None if conversation is None else text("conversation", conversation),
+        )
+        if store not in (None, attempt.store) or conversation not in (None, attempt.conversation):
+            raise ValueError("A run made inside another has its parent's store and conversation. Leave them out.")
+
+    @classmethod
+    def resume(cls, id: str, *, store: Store | None = None, **limits: Unpack[Limits]) -> Run:
+        """A run whose `execute` calls the agent again, with its turns, usage and ledger intact.
+
+        Raises `NotResumable`; so does `execute`, if the run's owner turns out to be alive.
+        """
+        store = checked_store(store)
+        with store.transaction(write=False) as tx:
+            row = operations.check_resumable(tx, text("id", id))
+        if row.phase is not None and limits.get("phases") is None:
+            raise operations.NotResumable(f"Run {id} is in the phase {row.phase!r}. Resume it with its `phases=`.")
+        run = cls(id=id, store=store, conversation=row.conversation, **limits)
+        if run._attempt.parent is not None:
+            raise operations.NotResumable("A run can't be resumed from inside another.")
+        run._attempt.ledger().session.resume(row)
+        return run
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} {self.state}>"
+
+    # What it is
+
+    @property
+    def id(self) -> str:
+        return self._attempt.id
+
+    @property
+    def conversation(self) -> str | None:
+        return self._attempt.conversation
+
+    @property
+    def state(self) -> RunState:
+        return RunState(self._attempt.machine.state)
+
+    @property
+    def phase(self) -> str | None:
+        phases = self._attempt.phases
+        return None if phases is None else phases.state
+
+    @property
+    def remaining(self) -> float:
+        """Seconds until the deadline, which may be infinite."""
+        attempt = self._attempt
+        if attempt.agent is None:
+            return attempt.seconds
+        return max(0.0, attempt.machine.deadline - attempt.clock.now())
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """`None` until the run has ended. A late result shows in the outcomes that are read after it."""
+        with self._attempt.lock:
+            return self._attempt.outcome() if self._attempt.ended.done else None
+
+    @property
+    def waiting(self) -> tuple[Question, ...]:
+        """The steps that await an answer, here and in its children."""
+        with self._attempt.lock:
+            return tuple(Question(s.id, s.name, not s.machine.started, s.question) for s in self._questions())
+
+    @property
+    def restored(self) -> Any:
+        """The last checkpoint of a resumed run, as plain JSON data. `None` if there is none."""
+        session = self._attempt.session
+        return None if session is None or session.restored is None else json.loads(session.restored)
+
+    def restored_as(self, declared: type[T]) -> T | None:
+        """The last checkpoint, as a dataclass, attrs class, pydantic model or container of them."""
+        data = self.restored
+        return None if data is None else from_data(data, declared)
+
+    # Running it
+
+    @overload
+    async def execute(self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def execute(self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def execute(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the agent, async or sync. Returns its value, raises its error, or raises `RunStopped`."""
+        backend = async_backend()
+        self._attempt.start(_call_of(agent, args, kwargs), backend)
+        return await await_result(self._attempt, backend)
+
+    @overload
+    def execute_sync(self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def execute_sync(self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def execute_sync(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Like `execute`, and runs the agent on this thread. An async agent gets an asyncio loop of its own."""
+        return execute_on_this_thread(self._attempt, _call_of(agent, args, kwargs))
+
+    def bind(self, function: F) -> F:
+        """`function` as a part of this run, so that it may call steps from any thread."""
+        return cast(F, bound_to(self._attempt, function))
+
+    async def wait(self) -> Outcome:
+        """The outcome, once there is one. It never raises for a stop."""
+        attempt = self._attempt
+        await async_backend().wait(attempt.ended)
+        with attempt.lock:
+            return attempt.outcome()
+
+    async def events(self) -> AsyncIterator[Record]:
+        """Each row that the run and its children take, from the start as far as it is buffered, until the end."""
+        attempt, backend, position = self._attempt, async_backend(), 0
+        while True:
+            with attempt.lock:
+                records, position = attempt.journal.since(position, attempt), len(attempt.journal)
+                ended, change = attempt.ended.done, attempt.lock.next_change()
+            for record in records:
+                yield record
+            if ended:
+                return
+            await backend.wait(change)
+
+    def observe(self, observer: Listener) -> None:
+        """Tells `observer` about this run from now on, and about the children that it makes."""
+        with self._attempt.lock:
+            self._attempt.observe(observer)
+
+    def on_dispose(self, cleanup: Cleanup) -> Cleanup:
+        """Has `cleanup`, async or sync, called once as the run closes. The last to be added is the first."""
+        if not callable(cleanup):
+            raise TypeError(f"Give on_dispose a function to call, such as client.aclose, not {cleanup!r}.")
+        with self._attempt.lock:
+            self._attempt.cleanups.add(cleanup)
+        return cleanup
+
+    # Stopping it
+
+    def cancel(self, cause: Any = None, *, resumable: bool = False) -> None:
+        """A hard stop. It is safe from any thread or signal handler, at any time, and more than once."""
+        self._attempt.lock.post(partial(self._attempt.cancel, cause, resumable))
+
+    def stop(self, value: Any = NO_VALUE) -> None:
+        """A graceful stop, as safe as `cancel`. `execute` returns `value`, by default that of the calling step."""
+        attempt, caller = self._attempt, current_task()
+        steps = (task for task in (caller.lineage() if caller else ()) if isinstance(task, Step))
+        attempt.lock.post(partial(attempt.stop, value, next((s for s in steps if s.attempt is attempt), None)))
+
+    # Steering it
+
+    def answer(self, step_id: str, value: Any) -> bool:
+        """Replies to a step that awaits input. `False` if it no longer does, and then nothing runs."""
+        with self._attempt.lock:
+            self._attempt.notice_deadline()
+            return any(step.take_answer(value) for step in self._questions() if step.id == step_id)
+
+    def _questions(self) -> list[Step]:
+        attempt = self._attempt
+        return [step for step in attempt.steps.root.questions if attempt in step.attempt.self_and_ancestors]
+
+    def fire(self, trigger: Name, facts: Any = None, /, **named_facts: Any) -> str:
+        """Moves `phase`, and returns the new one. The guards read `facts`, or the named facts as attributes."""
+        attempt, phases = self._attempt, self._attempt.phases
+        if phases is None:
+            raise TransitionRefused(f"Run {self.id} has no phases to move. Make it with Run(phases=...).")
+        if facts is not None and named_facts:
+            raise TypeError("Give fire its facts as one object or by name, not both.")
+        with attempt.lock:
+            attempt.notice_deadline()
+            if attempt.machine.state not in WORKING:
+                raise TransitionRefused(f"{name_of(trigger)!r} is refused: the run is {self.state}.", ("working",))
+            by = (
+                Actor.AGENT if (task := current_task()) and attempt in task.attempt.self_and_ancestors else Actor.CALLER
+            )
+            source = phases.state
+            row = phases.fire(trigger, SimpleNamespace(**named_facts) if facts is None else facts, by=by)
+            attempt.journal.note(attempt, phases.edge(source, row))
+            return phases.state
+
+    async def checkpoint(self, value: Any) -> None:
+        """Stores `value` for a resume, and that the agent has kept the results of the writes that it has got."""
+        await self._checkpoint(value, async_backend())
+
+    def checkpoint_sync(self, value: Any) -> None:
+        drive(self._checkpoint(value, sync_backend()))
+
+    async def _checkpoint(self, value: Any, backend: Backend) -> None:
+        attempt, done, results = self._attempt, Signal(), []
+        if attempt.parent is not None or attempt.agent is None:
+            raise RuntimeError("Only a root run has checkpoints, and only once it has started.")
+        try:
+            serialised = dumps(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"This checkpoint can't be stored: {error}.") from None
+
+        def then(saved: bool | None, error: Exception | None) -> None:
+            results.append(saved)
+            if error is not None:
+                attempt.fail(error)
+            done.set()
+
+        with attempt.lock:
+            if attempt.ended.done:
+                then(None, None)
+            else:
+                ledger = attempt.ledger()
+                ledger.session.checkpoint(serialised, ledger.take_for_checkpoint(current_task()), then)
+        await backend.wait(done)
+        if not any(results):
+            await refuse(current_task() or attempt.agent, attempt.steps, backend)
+
+
+def _parents_task() -> DetachedTask | None:
+    """What a new run is the child of. A worker task that merely began inside a run which has ended is part of none."""
+    caller = current_task()
+    if caller is None or (caller.attempt.ended.done and not caller.is_calling()):
+        return None
+    if len(caller.attempt.self_and_ancestors) >= _DEEPEST:
+        raise RecursionError(f"Runs may be nested {_DEEPEST} deep. See why this agent keeps starting another.")
+    return caller
+
+
+def _call_of(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> partial[Any]:
+    if not callable(agent):
+        raise TypeError(f"Give execute the agent and its arguments, as in execute(agent, x), not {agent!r}.")
+    return partial(agent, *args, **kwargs)
+
+
+def _instance(name: str, value: Any, expected: type[T]) -> T:
+    if not isinstance(value, expected):
+        raise TypeError(f"{name} must be a fsm.{expected.__name__}, not {value!r}.")
+    return value

@@ -1,0 +1,83 @@
+"""The agent's own call, and the stop that its end means for its run. Methods are called under the run's lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import AsyncGeneratorType
+from typing import Any
+
+from agentfsm.concurrency.backends import Scope
+from agentfsm.machine.definition import Actor
+from agentfsm.machine.run import GRACEFUL_STOPS
+from agentfsm.runtime.base.core import AttemptCore
+from agentfsm.runtime.base.task import DetachedTask, Receipt
+
+TriggerFor = Callable[[BaseException], str | None]
+
+
+class Agent(DetachedTask):
+    concluded = False
+    finished = False
+    """It has returned, and no stop has cut its work short."""
+    _trigger_for: TriggerFor | None = None
+
+    @property
+    def active(self) -> bool:
+        """It runs, or may yet be called."""
+        return not self.concluded and (self.running or self.attempt.machine.stop_reason is None)
+
+    def translate_errors(self, trigger_for: TriggerFor) -> None:
+        self._trigger_for = trigger_for
+
+    def begin(self) -> bool:
+        self.attempt.notice_deadline()
+        self.deadline = min(self.attempt.machine.deadline, (self.parent or self).deadline)
+        return self.attempt.machine.stop_reason is None
+
+    def hand_over(self, awaitable: Any) -> None:
+        self.launch(self.attempt.places.for_async_agent(), lambda: awaitable)
+
+    def hang_up(self, scope: Scope) -> None:
+        """A sync agent is unwound by its next step's refusal, and forced only as a last resort."""
+
+    def orphan(self) -> None:
+        self.attempt.cancel(resumable=True)
+
+    def receive(self, receipts: list[Receipt]) -> None:
+        if self.parent is not None:
+            return super().receive(receipts)
+        for receipt in receipts:
+            receipt.arrive()
+        return None
+
+    def conclude(self) -> None:
+        attempt, error = self.attempt, self.error
+        self.concluded = True
+        if type(self.result) is AsyncGeneratorType:
+            error = TypeError(f"{self.name} yields, and so would run after its run. Execute a function that reads it.")
+        if error is None and not self.abandoned:
+            attempt.notice_deadline()
+            self.finished = not self.refused and not attempt.unwinding
+            attempt.stop_hard("finish", Actor.AGENT)
+        elif isinstance(error, KeyboardInterrupt):
+            attempt.stop_for(error)
+        elif error is None or attempt.unwinding or (self.refused and attempt.machine.stop_reason is not None):
+            if isinstance(error, Exception):
+                attempt.keep_error(error)
+        elif self._trigger_for is not None and (trigger := self._trigger_for(error)):
+            _stop_as(attempt, trigger, error)
+        elif self.backend is not None and self.backend.is_cancel(error):  # Its event loop is shutting down.
+            attempt.cancel(error, resumable=True)
+        else:
+            attempt.fail(error)
+        attempt.advance()
+
+
+def _stop_as(attempt: AttemptCore, trigger: str, error: BaseException) -> None:
+    attempt.keep_error(error)
+    if trigger in GRACEFUL_STOPS:
+        attempt.stop_gracefully(trigger)
+    elif trigger == "cancel":
+        attempt.cancel(error)
+    else:
+        attempt.stop_hard(trigger)

@@ -1,0 +1,1 @@
+"""A run's session with its store."""

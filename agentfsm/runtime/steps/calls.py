@@ -1,0 +1,96 @@
+"""The caller's side of a step, written once for sync and async callers. It runs outside the run's lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+from agentfsm.concurrency.backends import Backend, async_backend
+from agentfsm.runtime.base.errors import RunStopped
+from agentfsm.runtime.steps.refusal import await_reply, collect
+from agentfsm.runtime.steps.register import StepRegister
+from agentfsm.runtime.steps.step import Step
+from agentfsm.runtime.steps.streams import stand_in
+
+NewStep = Callable[[Backend], Step]
+"""Each retry of a read is a step of its own."""
+
+
+async def perform(new_step: NewStep, register: StepRegister, backend: Backend, tries: int = 0) -> Any:
+    lock = register.attempt.lock
+    while True:
+        step = new_step(backend)
+        try:
+            with lock:
+                change = register.ask_to_start(step)
+            while change is not None:
+                await backend.wait(change)
+                with lock:
+                    change = register.admit(step)
+            if not step.closed:
+                await step.carry_out()
+        except BaseException:
+            lock.post(step.orphan)
+            raise
+        if step.running and not step.interrupted and not step.closed:
+            if step.source is not None:
+                return stand_in(step, step.source, register)
+            return Pending(_await_returned(step, new_step, register, tries))
+        if tries >= step.spec.retries or not _worth_retrying(step):
+            return await collect(step, register, backend)
+        tries += 1
+        await _back_off(step, backend, tries)
+
+
+def _worth_retrying(step: Step) -> bool:
+    """A read that has begun a write is never retried, since the retry would begin that write again."""
+    failed = isinstance(step.raises, Exception) and not isinstance(step.raises, RunStopped)
+    return failed and step.machine.started and not step.began_write
+
+
+async def _back_off(step: Step, backend: Backend, tries: int) -> None:
+    await step.attempt.pause(backend, 0.05 * 2 ** min(tries - 1, 4), until_stop=True)
+
+
+async def _await_returned(step: Step, new_step: NewStep, register: StepRegister, tries: int) -> Any:
+    """A sync function has returned an awaitable, and the step goes on now that its caller awaits it."""
+    backend = async_backend()
+    with step.attempt.lock:
+        awaitable, is_parked = step.result, step.running and not step.interrupted
+        if is_parked:
+            step.expect_reply()
+    if is_parked:
+        await step.go_on(backend, lambda: awaitable)
+    await await_reply(step, backend)
+    if step.source is not None and not step.closed:
+        return stand_in(step, step.source, register)
+    if tries >= step.spec.retries or not _worth_retrying(step):
+        return await collect(step, register, backend)
+    await _back_off(step, backend, tries + 1)
+    return await perform(new_step, register, backend, tries + 1)
+
+
+class Pending(Coroutine[Any, Any, Any]):
+    """A call that is yet to be awaited or entered: a sync function doesn't show which of the two its result needs."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Any:
+        self._manager = await self._coroutine
+        return await self._manager.__aenter__()
+
+    async def __aexit__(self, *error: Any) -> Any:
+        return await self._manager.__aexit__(*error)

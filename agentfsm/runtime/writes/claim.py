@@ -1,0 +1,140 @@
+"""A call's claim on its scope: one transaction checks the earlier writes, and stores the intent if the way is free.
+
+`make` runs on one of the store's threads, and takes the run's lock only to decide. It may be run again after a commit
+that gave no answer, so it changes nothing that outlasts it but the view's knowledge of what is already stored.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from attrs import evolve
+
+from agentfsm.machine.effects import UNRESOLVED, Effect, EffectTrigger, move
+from agentfsm.machine.ledger import Action, Timeline, decide
+from agentfsm.machine.step import EffectStatus
+from agentfsm.runtime.steps.step import Step
+from agentfsm.runtime.writes.ledger import Ledger
+from agentfsm.runtime.writes.scope import Asker, Lost, ScopeView
+from agentfsm.store import operations
+from agentfsm.store.protocol import Transaction
+
+
+class Decision(NamedTuple):
+    action: Action
+    timeline: Timeline
+    met: Effect | None = None
+    """The earlier write that is the reason."""
+    lost: Lost | None = None
+    taken: Effect | None = None
+    """The entry that the transaction has put in flight, to be sent or to be reconciled."""
+
+
+class Claim:
+    view: ScopeView
+    """It is set by the first `make`, as a run's place on its timeline is known only once it is stored."""
+    decision: Decision | None = None
+
+    def __init__(self, step: Step, ledger: Ledger, asker: Asker, scope: str, facts: dict[str, Any]) -> None:
+        """`facts` are the fields of the intent that describe the call."""
+        self._step, self._ledger, self._session = step, ledger, ledger.session
+        self.asker, self._scope, self._facts = asker, scope, facts
+        self.new_key = os.urandom(16).hex()
+
+    def check(self, *, ready: bool, details: Any) -> Callable[[Transaction], bool]:
+        """The action for the next commit. Unless the call is `ready` to be sent, it only looks."""
+        self.decision = None
+        return lambda tx: self._make(tx, ready, details)
+
+    def announce(self, tx: Transaction) -> bool:
+        """For a write that has no entry: it may undo an earlier write, which is then no longer fresh."""
+        timeline = tx.timeline(self._session.timeline_id)
+        tx.put_timeline(timeline.after_send(self._step.name, self._facts["subject"]))
+        self.decision = Decision(Action.SEND, timeline)
+        return True
+
+    def _make(self, tx: Transaction, ready: bool, details: Any) -> bool:
+        step, timeline = self._step, tx.timeline(self._session.timeline_id)
+        if self.decision and (taken := self.decision.taken) and tx.effect(taken.idempotency_key) == taken:
+            return True  # The commit that gave no answer has landed.
+        effects = self._read(tx)
+        with step.attempt.lock:
+            self.decision = None
+            self._absorb(effects, tx.now)
+            if step.closed:
+                return True
+            action, earlier = decide(self.view.earlier_writes(self.asker, timeline, tx.now))
+            met = earlier and earlier.effect
+            lost = self.view.find(earlier.effect) if earlier is not None and earlier.lost else None
+            reusable = self.view.reusable_key(self.asker)
+        decision = Decision(action, timeline, met, lost)
+        if action is Action.SEND and ready:
+            decision = self._send(tx, decision, reusable, details)
+        elif action is Action.RECONCILE and met is not None:
+            decision = self._take(tx, decision, met)
+        elif action is Action.REPLAY and met is not None:
+            decision = self._replay(tx, decision, met)
+        if decision.taken is not None:
+            tx.put_effect(decision.taken)
+        self.decision = decision
+        return True
+
+    def _read(self, tx: Transaction) -> list[Effect]:
+        attempt = self._step.attempt
+        with attempt.lock:
+            self.view = self._ledger.view_of(self._scope, once=bool(self._step.spec.once))
+            bounds, keys = self.view.unread()
+            keys += [effect.idempotency_key for effect in attempt.root.uncertain if effect.scope == self._scope]
+        effects = tx.effects_in(self._scope, **bounds)
+        effects += [effect for effect in map(tx.effect, keys) if effect is not None]
+        if not self._session.is_shared:
+            return effects
+        run_id = self._session.run_id
+        return [effect if effect.holder in (None, run_id) else operations.current(tx, effect) for effect in effects]
+
+    def _absorb(self, effects: list[Effect], now: float) -> None:
+        self.view.absorb(effects, now)
+        for effect in effects:
+            if effect.status not in UNRESOLVED:
+                self._step.attempt.set_uncertain(effect, False)
+
+    def _changed(self, tx: Transaction, decision: Decision, stored: Effect) -> Decision:
+        """The entry is not as the view knew it, so the call checks again."""
+        with self._step.attempt.lock:
+            self._absorb([stored], tx.now)
+        return Decision(Action.WAIT, decision.timeline, stored)
+
+    def _send(self, tx: Transaction, decision: Decision, reusable: str | None, details: Any) -> Decision:
+        step, session = self._step, self._session
+        timeline = decision.timeline.after_send(step.name, self._facts["subject"])
+        sender = {"run_id": session.run_id, "holder": session.run_id, "conversation": session.conversation}
+        fields = {**self._facts, **sender, "step_id": step.id, "details": details, "sequence": timeline.sequence}
+        intent: Effect | None
+        if reusable is None or (stored := tx.effect(reusable)) is None:
+            intent = Effect(
+                idempotency_key=self.new_key, scope=self._scope, sent_at=tx.now, updated_at=tx.now, **fields
+            )
+        else:
+            fields.update(version=stored.version + 1, key_reused=True, error=None)
+            if (intent := move(stored, EffectTrigger.REUSE_KEY, tx.now, **fields)) is None:
+                return self._changed(tx, decision, stored)
+        tx.put_timeline(timeline)
+        return Decision(Action.SEND, timeline, taken=intent)
+
+    def _take(self, tx: Transaction, decision: Decision, met: Effect) -> Decision:
+        stored = tx.effect(met.idempotency_key) or met
+        taken = move(stored, EffectTrigger.TAKE, tx.now, holder=self._session.run_id, version=stored.version + 1)
+        return self._changed(tx, decision, stored) if taken is None else decision._replace(taken=taken)
+
+    def _replay(self, tx: Transaction, decision: Decision, met: Effect) -> Decision:
+        """Notes who is given the result: that run's resume will ask for it again, and that call's history holds it."""
+        stored, run_id = tx.effect(met.idempotency_key), self._session.run_id
+        if stored is not None and stored.status is EffectStatus.COMPENSATED:
+            return self._changed(tx, decision, stored)
+        call = {name: self._facts[name] for name in ("call_id", "call_mark")}
+        if stored is not None and stored.status is EffectStatus.CONFIRMED:
+            given_to = stored.given_to if run_id in (stored.run_id, *stored.given_to) else (*stored.given_to, run_id)
+            tx.put_effect(evolve(stored, given_to=given_to, **call))
+        return decision._replace(met=evolve(met, **call))

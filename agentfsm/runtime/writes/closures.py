@@ -1,0 +1,66 @@
+"""What a function's closure says about which function it is, as for two tools from one factory.
+
+A closure holds what the function was made for, such as a customer, and also its state, such as a list that it appends
+to. So each object in it counts as it was when it was first seen in a step's closure.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from enum import Enum
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from agentfsm.runtime.writes.readable import attributes, captured_by, digest_of_data, target_digest
+
+_MOST_REMEMBERED = 256
+_ONLY_OURS = 2
+"""The references to an object that nobody else holds: the one in `_first_seen`, and the argument of `getrefcount`."""
+
+
+class Closure(NamedTuple):
+    labels: Any
+    """Functions with other labels don't settle each other's writes."""
+    digest: str
+    """Functions with another digest are not given each other's results."""
+
+
+_closures: WeakKeyDictionary[Any, Closure] = WeakKeyDictionary()
+_first_seen: dict[int, tuple[Any, Closure]] = {}
+"""By `id`. A list or a dict allows no weak reference, so each is let go when the next closure is read."""
+
+
+def closure_of(function: Any) -> Closure:
+    if not inspect.isfunction(function) or not (values := captured_by(function)):
+        return Closure([], "")
+    if function not in _closures:
+        parts = [_as_first_seen(value) for value in values]
+        texts_now = labels_of(values)  # An object that has been given another text may stand for another customer.
+        _closures[function] = Closure([part.labels for part in parts], digest_of_data([parts, texts_now]))
+        _forget_unused()
+    return _closures[function]
+
+
+def _as_first_seen(value: Any) -> Closure:
+    if (known := _first_seen.get(id(value))) is None:
+        known = _first_seen[id(value)] = value, Closure(labels_of([value]), target_digest(value))
+    return known[1]
+
+
+def _forget_unused() -> None:
+    for age, (key, entry) in enumerate(reversed(_first_seen.copy().items())):
+        if age >= _MOST_REMEMBERED or sys.getrefcount(entry[0]) <= _ONLY_OURS:
+            _first_seen.pop(key, None)
+
+
+def labels_of(objects: list[Any]) -> list[Any]:
+    """The texts and whole numbers among these objects, and the texts in the others. Use doesn't change a label."""
+    labels: list[Any] = []
+    for each in objects:
+        if isinstance(each, str | int | Enum):
+            labels.append(str(each))
+        elif not isinstance(each, type) and not inspect.isroutine(each) and not inspect.ismodule(each):
+            named = each.copy() if isinstance(each, dict) else attributes(each) or {}
+            labels += sorted([str(name), str(text)] for name, text in named.items() if isinstance(text, str | Enum))
+    return labels

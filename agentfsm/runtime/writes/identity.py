@@ -1,0 +1,125 @@
+"""What makes two calls of a write the same: the function, its arguments, and the data in the objects that it acts on.
+
+Nothing here goes by a parameter's name. It all runs outside the run's lock, since it calls the user's code.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePath
+from typing import Any, NamedTuple, get_type_hints
+
+from agentfsm.machine.effects import Effect
+from agentfsm.runtime.base.functions import underlying
+from agentfsm.runtime.steps.arguments import Arguments, Parameters
+from agentfsm.runtime.steps.spec import Spec
+from agentfsm.runtime.writes.closures import closure_of, labels_of
+from agentfsm.runtime.writes.readable import (
+    Unreadable,
+    canonical,
+    digest,
+    digest_of_data,
+    equal_to_nothing,
+    target_digest,
+)
+
+
+class Identity(NamedTuple):
+    function: str
+    digest: str
+    target: str
+
+    def may_settle(self, effect: Effect) -> bool:
+        """Whether this function's lookup or compensation speaks for that write."""
+        return effect.function in ("", self.function)
+
+    def acts_on_the_same(self, effect: Effect) -> bool:
+        return self.may_settle(effect) and effect.target == self.target
+
+    def is_same(self, effect: Effect) -> bool:
+        return effect.digest == self.digest and self.acts_on_the_same(effect)
+
+
+class WriteTool:
+    """A function that has been declared a write, with what is known of it before any call."""
+
+    def __init__(
+        self, spec: Spec, *, label: str, stands_for: Any = None, origin: str = "", hint: str | None = None
+    ) -> None:
+        """`label` is digested with each call's arguments. Stored digests depend on it, so it must not change."""
+        self.spec, self.hint, self._label = spec, hint, label
+        own = spec.function if stands_for is None else stands_for
+        function = underlying(own)
+        owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+        owner = None if inspect.ismodule(owner) else owner
+        self.parameters = Parameters(spec.function, spec.name, owner)
+        self._objects = [*(own.args if isinstance(own, partial) else ()), *([] if owner is None else [owner])]
+        labels, self._closure = closure_of(function)
+        self._function = digest_of_data([_full_name(function), origin, labels, labels_of(self._objects)])
+
+    @property
+    def result_type(self) -> Any:
+        if "_result_type" not in vars(self):  # Not when it is decorated: its annotation may name a later class.
+            try:
+                self._result_type = get_type_hints(inspect.unwrap(underlying(self.spec.function))).get("return", Any)
+            except (NameError, TypeError):
+                return Any
+        return self._result_type
+
+    def digest_of(self, arguments: Arguments) -> str | None:
+        try:
+            return digest(self._label, arguments.chosen)
+        except Unreadable:
+            return None
+
+    def identify(self, arguments: Arguments) -> Identity:
+        objects = self._objects + arguments.objects
+        target = target_digest([self._closure, objects]) if objects else self._closure
+        return Identity(self._function, self.digest_of(arguments) or equal_to_nothing(), target)
+
+    def subject_of(self, arguments: Arguments) -> Any:
+        if self.spec.subject is None:
+            return None
+        subject = arguments.give_to(self.spec.subject)
+        try:
+            data = canonical(subject)
+        except Unreadable:
+            message = (
+                f"{self.spec.name} was not called: its subject is a {type(subject).__name__} with no readable value."
+            )
+            raise TypeError(f"{message} Have subject= return an id, such as a string or a number.") from None
+        if data is None and self.spec.once:
+            raise ValueError(f"{self.spec.name} was not called: it has once=, and its subject is None. Return an id.")
+        return data
+
+    def scope_of(self, subject: Any, conversation: str | None, run_id: str) -> str:
+        within = [None, None] if self.spec.once else [conversation, None if conversation else run_id]
+        return digest_of_data([*within, self.spec.name, _loosely(subject)])
+
+
+def _full_name(function: Any) -> list[Any]:
+    function = inspect.unwrap(function) if inspect.isroutine(function) else type(function)
+    module = getattr(function, "__module__", None)
+    if module == "__main__":  # A script's functions are the same ones when a later process imports the file.
+        main = sys.modules["__main__"]
+        with suppress(AttributeError):
+            module = main.__spec__.name if main.__spec__ else PurePath(str(main.__file__)).stem
+    name = getattr(function, "__qualname__", "")
+    return [module, name, function.__code__.co_names if name.endswith("<lambda>") else None]
+
+
+def label_of(function: Callable[..., Any]) -> str:
+    return getattr(underlying(function), "__qualname__", "")
+
+
+def _loosely(subject: Any) -> Any:
+    """Canonical data, less what a model varies when it asks again: "42", " 42" and 42 are one subject."""
+    if isinstance(subject, list):
+        return [_loosely(each) for each in subject]
+    if isinstance(subject, dict):
+        return {key: _loosely(each) for key, each in subject.items()}
+    return None if subject is None else str(subject).strip().casefold()

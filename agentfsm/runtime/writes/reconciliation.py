@@ -1,0 +1,131 @@
+"""Finds out what became of an uncertain write: by its lookup, else by sending it again, else by undoing it.
+
+It runs in a task or thread of its own, outside the run's lock, so it goes on when the write's caller leaves.
+
+Who wins a race: a lookup's "not applied" is not believed while the first call still runs in this process.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import Any
+
+from attrs import evolve
+
+from agentfsm.concurrency.backends import Backend
+from agentfsm.machine.effects import Applied, Effect, EffectTrigger, NotApplied
+from agentfsm.machine.run import may_start
+from agentfsm.machine.step import EffectStatus, StepKind
+from agentfsm.runtime.base.functions import function_name
+from agentfsm.runtime.base.task import STRAGGLERS, Errand
+from agentfsm.runtime.steps.source import is_stream
+from agentfsm.runtime.steps.step import Step
+
+Conclusion = tuple[EffectTrigger, Any]
+"""The trigger for the write's entry, and the result if that is `CONFIRM`."""
+
+UNKNOWN: Conclusion = (EffectTrigger.DOUBT, None)
+_RESEND_PAUSES = (0.0, 0.1, 0.4)
+_LONGEST_DEFAULT = 60.0
+
+
+class _Inquiry(Errand):
+    absorbs = tuple(StepKind)
+
+
+class _Resend(Errand):
+    absorbs = (StepKind.READ,)
+
+    def begin(self) -> bool:
+        """A resend is a write like any other, so it passes the same guard."""
+        machine = self.attempt.machine
+        if machine.stop_reason is None and may_start(machine):
+            return super().begin()
+        self.abandon()
+        return False
+
+
+class Reconciliation:
+    resent = False
+    undoing = False
+    _errand: Errand | None = None
+    _stopped = False
+
+    def __init__(
+        self, write: Step, effect: Effect, store_time: Callable[[], float], is_intact: Callable[[], bool] | None
+    ) -> None:
+        """`is_intact` is given if the write's call can stand for the uncertain one, and says if it still can."""
+        self._attempt, self._spec, self._call = write.attempt, write.spec, write.call
+        self._caller = write.caller_backend
+        self._effect = evolve(effect, status=EffectStatus.UNCERTAIN)
+        self._store_time, self._is_intact = store_time, is_intact
+
+    async def conclusion(self, backend: Backend) -> Conclusion:
+        return await self._look_up(backend) or await self._send_again(backend) or await self._undo(backend) or UNKNOWN
+
+    async def _look_up(self, backend: Backend) -> Conclusion | None:
+        if self._spec.reconcile is None:
+            return None
+        key = self._effect.idempotency_key
+        still_sending = any(task.key == key for task in STRAGGLERS.copy())
+        lookup = await self._run(_Inquiry, partial(self._spec.reconcile, self._effect), key, backend)
+        answer = lookup.error if isinstance(lookup.error, NotApplied) else lookup.result
+        if isinstance(answer, Applied):
+            return EffectTrigger.CONFIRM, answer.result
+        if answer is NotApplied or isinstance(answer, NotApplied):
+            return None if still_sending else (EffectTrigger.RULE_OUT, None)
+        if answer is not None:
+            mend = "Return fsm.Applied(result) or fsm.NotApplied()."
+            self._attempt.warn(f"the lookup {lookup.name} returned a {type(answer).__name__}. {mend}")
+        elif isinstance(lookup.error, Exception):
+            self._attempt.warn(f"the lookup {lookup.name} failed with {type(lookup.error).__name__}.")
+        return None
+
+    async def _send_again(self, backend: Backend) -> Conclusion | None:
+        spec, effect = self._spec, self._effect
+        for seconds in _RESEND_PAUSES:
+            if self._is_intact is None or self._store_time() + seconds - effect.sent_at >= spec.idempotent:
+                break
+            await self._attempt.pause(backend, seconds, until_stop=True)
+            if self._stopped:
+                break
+            if not self._is_intact():
+                self._attempt.warn(f"{spec.name} is not sent again: it has changed or used up an argument.")
+                break
+            # If a resend says that it was not applied, that is no word on the first send.
+            resend = await self._run(_Resend, self._call, effect.idempotency_key, backend)
+            if resend.succeeded and not is_stream(resend.result, StepKind.WRITE):
+                return EffectTrigger.CONFIRM, resend.result
+        return None
+
+    async def _undo(self, backend: Backend) -> Conclusion | None:
+        if self._spec.compensate is None:
+            return None
+        with self._attempt.lock:
+            self.undoing = not self._stopped
+        # A key must never go out with another payload, so the undoing has its own.
+        key = f"{self._effect.idempotency_key}-undo"
+        undoing = await self._run(_Inquiry, partial(self._spec.compensate, self._effect), key, backend)
+        return (EffectTrigger.COMPENSATE, None) if undoing.succeeded else None
+
+    async def _run(self, kind: type[Errand], call: partial[Any], key: str, backend: Backend) -> Errand:
+        attempt, timeout = self._attempt, self._spec.timeout
+        if kind is _Inquiry:
+            timeout = max(1.0, min(attempt.grace, _LONGEST_DEFAULT), 0.0 if timeout == inf else timeout)
+        loop = partial(attempt.places.loop_for, self._caller)
+        errand = kind(attempt, function_name(call), loop, deadline=attempt.clock.now() + timeout, key=key)
+        with attempt.lock:
+            if self._stopped:
+                return errand
+            self._errand, self.resent = errand, self.resent or kind is _Resend
+            errand.start(call, attempt.places.threads())
+        await backend.wait(errand.reply)
+        return errand
+
+    def stop(self, *, at_once: bool = False) -> None:
+        """Called under the lock."""
+        self._stopped = True
+        if self._errand is not None:
+            self._errand.abandon() if at_once else self._errand.orphan()
