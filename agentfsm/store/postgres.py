@@ -17,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool, PoolTimeout
 
 from agentfsm.machine.text import printable
+from agentfsm.store.migration import OPEN_WAIT, bring_up_to_date, when_available
 from agentfsm.store.protocol import Store, StoreError, StoreUnavailable
 from agentfsm.store.sql import LOCK_WAIT, Guarded, SqlTransaction
 
@@ -64,6 +65,8 @@ class _Transaction(SqlTransaction):
     TYPES: ClassVar = {"name": 'TEXT COLLATE "C"', "serial": "BIGINT GENERATED ALWAYS AS IDENTITY"}
     TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
     STRINGS = "SELECT json_array_elements_text(CAST(? AS JSON))"
+    JSON_TEXT = "CAST(to_json({}) AS TEXT)"
+    JOINED = "string_agg({}, '')"
 
     def __init__(self, connection: _Connection, schema: str, *, write: bool) -> None:
         super().__init__()
@@ -179,13 +182,20 @@ class PostgresStore(Store):
         # Not through the pool, which would keep trying, and report a wrong password as a timeout.
         with _explaining(), self._connect() as connection:
             self._schema = _schema(connection)
-            tx = _Transaction(connection, self._schema, write=True)
-            tx.execute("SET LOCAL lock_timeout = '20s'")
-            tx.execute(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, 0)")
-            if not tx.check_format("The PostgreSQL store"):
-                tx.create_tables()
+            when_available(lambda: self._prepare(connection))
         self._start()
         _stores.add(self)
+
+    def _prepare(self, connection: _Connection) -> None:
+        place = "The PostgreSQL store"
+        try:
+            tx = _Transaction(connection, self._schema, write=True)
+            tx.execute(f"SET LOCAL lock_timeout = '{OPEN_WAIT}s'")
+            tx.execute(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, 0)")
+            bring_up_to_date(tx, tx.stored_format(place), place)
+        except StoreError:
+            connection.rollback()
+            raise
 
     def _connect(self) -> _Connection:
         return psycopg.connect(**self._parameters)

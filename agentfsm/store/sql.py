@@ -28,7 +28,7 @@ LOCK_WAIT = 2.0
 _UNRESOLVED = "status IN ('in_flight', 'uncertain')"
 _UNFINISHED = "conversation IS NOT NULL AND state <> 'completed'"
 
-_NOT_CLEARED = 2**62
+NOT_CLEARED = 2**62
 """Stands for `None` in `cleared`, so that one index finds what is lost for a run."""
 
 _SCHEMA = f"""
@@ -116,8 +116,30 @@ def _effect(row: Sequence[Any]) -> Effect:
     data.update(subject=json.loads(data["subject"]), status=EffectStatus(data["status"]))
     data.update(details=json.loads(data["details"]), key_reused=bool(data["key_reused"]))
     data.update(given_to=_ids(data["given_to"]), kept_by=_ids(data["kept_by"]))
-    data["cleared"] = None if data["cleared"] == _NOT_CLEARED else data["cleared"]
+    data["cleared"] = None if data["cleared"] == NOT_CLEARED else data["cleared"]
     return Effect(**data)
+
+
+def _run_row(run: StoredRun) -> list[Any]:
+    return _RUNS.row(run, spending=_dumps(_spending_values(run.spending)))
+
+
+def _effect_row(effect: Effect) -> list[Any]:
+    return _EFFECTS.row(
+        effect,
+        subject=_dumps(effect.subject),
+        details=_dumps(effect.details),
+        status=effect.status.value,
+        cleared=NOT_CLEARED if effect.cleared is None else effect.cleared,
+        given_to=_ids_text(effect.given_to),
+        kept_by=_ids_text(effect.kept_by),
+    )
+
+
+def default_columns() -> dict[str, dict[str, Any]]:
+    """By table, the stored form of each field's default."""
+    run, effect = StoredRun(id=""), Effect(idempotency_key="", tool_name="")
+    return {"runs": _RUNS.named(_run_row(run)), "effects": _EFFECTS.named(_effect_row(effect))}
 
 
 def _ids_text(ids: Iterable[str]) -> str:
@@ -144,8 +166,8 @@ def _batch(row: Sequence[Any]) -> list[Record]:
 
 
 # Two ranges of one index. An effect is cleared after it is sent, which bounds the second range from below as well.
-_IN_SCOPE = f"""{_EFFECTS.select} WHERE scope = ? AND cleared = {_NOT_CLEARED} AND sequence > ? UNION ALL
-    {_EFFECTS.select} WHERE scope = ? AND cleared > ? AND cleared < {_NOT_CLEARED} AND sequence > ? ORDER BY sequence"""
+_IN_SCOPE = f"""{_EFFECTS.select} WHERE scope = ? AND cleared = {NOT_CLEARED} AND sequence > ? UNION ALL
+    {_EFFECTS.select} WHERE scope = ? AND cleared > ? AND cleared < {NOT_CLEARED} AND sequence > ? ORDER BY sequence"""
 _OLDEST_FIRST = "ORDER BY sent_at, idempotency_key"
 _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
     UNION ALL {_EFFECTS.select} WHERE holder = ? AND holder <> run_id {_OLDEST_FIRST}"""
@@ -177,6 +199,10 @@ class SqlTransaction(ABC):
     """A query for the names of the tables."""
     STRINGS: ClassVar[str]
     """A query for the strings in a parameter that is a JSON array."""
+    JSON_TEXT: ClassVar[str]
+    """An expression for the string `{}` as JSON text."""
+    JOINED: ClassVar[str]
+    """An aggregate that joins the strings `{}`."""
 
     now: float
 
@@ -199,15 +225,15 @@ class SqlTransaction(ABC):
     def tables(self) -> set[str]:
         return {name for (name,) in self.execute(self.TABLES)}
 
-    def check_format(self, place: str) -> bool:
-        """Whether there is a store. Raises if there is one that this version can't use."""
+    def stored_format(self, place: str) -> int | None:
+        """`None` if there is no store. Raises if there is one that this version can neither use nor migrate."""
         if "agentfsm_format" not in self.tables():
-            return False
+            return None
         match self.execute("SELECT version FROM agentfsm_format"):
-            case [(version,)] if version == FORMAT:
-                return True
             case [(int(version),)] if version > FORMAT:
                 raise StoreError(f"{place} has format {version}, and this agentfsm reads {FORMAT}. Upgrade agentfsm.")
+            case [(int(version),)] if version >= 1:
+                return version
         raise StoreError(f"{place} is damaged: it names no known format. Restore it from a backup.")
 
     def create_tables(self) -> None:
@@ -275,7 +301,7 @@ class SqlTransaction(ABC):
 
     def put_run(self, run: StoredRun) -> None:
         self._lock(Guarded.RUN, run.id)
-        self._put(_RUNS, _RUNS.row(run, spending=_dumps(_spending_values(run.spending))))
+        self._put(_RUNS, _run_row(run))
 
     def renew(self, owners: Mapping[str, str], until: float) -> set[str]:
         self._read.clear()
@@ -328,21 +354,12 @@ class SqlTransaction(ABC):
     def put_effect(self, effect: Effect) -> None:
         self._lock(Guarded.SCOPE, effect.scope)
         self._lock(Guarded.EFFECT, effect.idempotency_key)
-        row = _EFFECTS.row(
-            effect,
-            subject=_dumps(effect.subject),
-            details=_dumps(effect.details),
-            status=effect.status.value,
-            cleared=_NOT_CLEARED if effect.cleared is None else effect.cleared,
-            given_to=_ids_text(effect.given_to),
-            kept_by=_ids_text(effect.kept_by),
-        )
-        self._put(_EFFECTS, row)
+        self._put(_EFFECTS, _effect_row(effect))
 
     # Neither of the next two needs a lock on the scope: a claim that reads the effects meanwhile only comes first.
 
     def clear(self, keys: Sequence[str], sequence: int) -> None:
-        where = f"cleared = {_NOT_CLEARED} AND status = 'confirmed' AND idempotency_key"
+        where = f"cleared = {NOT_CLEARED} AND status = 'confirmed' AND idempotency_key"
         self._change_all(f"UPDATE agentfsm_effects SET cleared = ? WHERE {where}", keys, sequence)
 
     def keep(self, keys: Sequence[str], run_id: str) -> None:

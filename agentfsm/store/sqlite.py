@@ -13,16 +13,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from agentfsm.machine.text import printable
+from agentfsm.store.migration import bring_up_to_date, when_available
 from agentfsm.store.protocol import Store, StoreError, StoreUnavailable
-from agentfsm.store.sql import LOCK_WAIT, SqlTransaction
+from agentfsm.store.sql import FORMAT, LOCK_WAIT, SqlTransaction
 
 _POLL = 0.02
 """Seconds between two looks for a commit, which may be a cancel."""
 
 _RETRY = 0.0005
 """Seconds between two tries for the file. SQLite's own waits grow to 100 ms, in which busier processes starve one."""
-
-_OPEN_WAIT = 10.0
 
 
 class _Transaction(SqlTransaction):
@@ -31,6 +30,8 @@ class _Transaction(SqlTransaction):
     TYPES: ClassVar = {"name": "TEXT", "serial": "INTEGER"}
     TABLES = "SELECT name FROM sqlite_master"
     STRINGS = "SELECT value FROM json_each(?)"
+    JSON_TEXT = "json_quote({})"
+    JOINED = "group_concat({}, '')"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         super().__init__()
@@ -173,9 +174,7 @@ class SqliteStore(Store):
         self._reader = _Line(self._path, write=False)
         try:
             self._make_file()
-            give_up = time.monotonic() + _OPEN_WAIT
-            while not self._prepared(give_up):
-                time.sleep(_POLL)
+            when_available(self._prepare)
         except BaseException:
             self.close()
             raise
@@ -193,33 +192,26 @@ class SqliteStore(Store):
         if not self._path.is_file() or size == 1:  # SQLite takes a file of one byte for an empty one.
             raise _foreign(self._path)
 
-    def _prepared(self, give_up: float) -> bool:
-        """False if it should be tried again: SQLite doesn't wait for the lock that the change to WAL needs."""
-        try:
-            with self.transaction(write=False) as tx:
-                exists = self._holds_store(tx)
-            if not exists:
-                with suppress(OSError):  # An empty file may be another user's, or on a disk without modes.
-                    self._path.chmod(0o600)
-            with self._writer as connection:
-                # A write changes a dozen pages by a few bytes each, and waits until all of them are on the disk.
-                connection.execute("PRAGMA page_size = 1024")
-                connection.execute("PRAGMA journal_mode = WAL")
-            if not exists:
-                with self.transaction(durable=True) as tx:
-                    if not self._holds_store(tx):
-                        tx.create_tables()
-        except StoreUnavailable:
-            if time.monotonic() > give_up:
-                raise
-            return False
-        return True
+    def _prepare(self) -> None:
+        """It may need several tries: SQLite doesn't wait for the lock that the change to WAL needs."""
+        with self.transaction(write=False) as tx:
+            found = self._format(tx)
+        if found is None:
+            with suppress(OSError):  # An empty file may be another user's, or on a disk without modes.
+                self._path.chmod(0o600)
+        with self._writer as connection:
+            # A write changes a dozen pages by a few bytes each, and waits until all of them are on the disk.
+            connection.execute("PRAGMA page_size = 1024")
+            connection.execute("PRAGMA journal_mode = WAL")
+        if found != FORMAT:
+            with self.transaction(durable=True) as tx:
+                bring_up_to_date(tx, self._format(tx), _place(self._path))
 
-    def _holds_store(self, tx: _Transaction) -> bool:
-        exists = tx.check_format(_place(self._path))
-        if not exists and tx.tables():
+    def _format(self, tx: _Transaction) -> int | None:
+        found = tx.stored_format(_place(self._path))
+        if found is None and tx.tables():
             raise _foreign(self._path)
-        return exists
+        return found
 
     @contextmanager
     def transaction(self, *, write: bool = True, durable: bool = False) -> Iterator[_Transaction]:

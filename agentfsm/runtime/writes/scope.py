@@ -193,10 +193,12 @@ class ScopeView:
         return Earlier(effect, True, self._can_replay(lost, asker), resumed or not timeline.sent_after(effect))
 
     def _can_replay(self, lost: Lost, asker: Asker) -> bool:
-        has_result = lost.result is not NO_RESULT or lost.effect.result is not None
-        return (
-            has_result and asker.takes_a_value and lost.how is not Loss.PERHAPS and asker.identity.is_same(lost.effect)
-        )
+        effect = lost.effect
+        has_result = lost.result is not NO_RESULT or effect.result is not None
+        # Format 1 recorded neither function nor target. A resume takes the same path, so its own writes need neither.
+        migrated_own = not effect.function and effect.run_id == self._reader.run_id
+        same = asker.identity.is_same(effect) or (migrated_own and effect.digest == asker.identity.digest)
+        return has_result and asker.takes_a_value and lost.how is not Loss.PERHAPS and same
 
     def is_ours(self, effect: Effect) -> bool:
         """Whether it was made in this conversation or this run. Only under `once` can it have been made elsewhere."""
