@@ -3,6 +3,7 @@
 from agentfsm.machine.definition import Definition, Row
 from agentfsm.machine.effects import EFFECT, Applied, Effect, NotApplied
 from agentfsm.machine.engine import Machine, TransitionRefused
+from agentfsm.machine.offer import Offer
 from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
 from agentfsm.machine.run import RUN, RunMachine, RunState
 from agentfsm.machine.shutdown import SHUTDOWN
@@ -65,6 +66,7 @@ __all__ = [
     "NotApproved",
     "NotResumable",
     "Observer",
+    "Offer",
     "Outcome",
     "Question",
     "Record",

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, StrEnum
 from functools import cached_property
+from math import inf
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import Converter, Factory, evolve, field, frozen
 
-from agentfsm.machine.validation import ALL_TOOLS, InvalidDefinition, validate
+from agentfsm.machine.validation import ALL_TOOLS, InvalidDefinition, reachable, validate
 
 if TYPE_CHECKING:
     import transitions
@@ -178,6 +179,10 @@ class Row:
     def timed(self) -> bool:
         return self.after is not None or self.after_turns is not None
 
+    def is_due(self, turns: int, seconds: float) -> bool:
+        """Whether a phase that has lasted so long has reached one of this row's limits."""
+        return turns >= (self.after_turns or inf) or seconds >= (self.after or inf)
+
     @property
     def conditions(self) -> tuple[str, ...]:
         return (*self.guards, *(f"not {guard}" for guard in self.unless))
@@ -208,7 +213,7 @@ class Definition:
     tools: Mapping[str, tuple[str, ...]] = field(factory=dict, converter=_with_groups(_tools), hash=False)  # type: ignore[misc]
     """The tools that each phase allows, or `"*"` for all."""
     writes: tuple[str, ...] = field(default=(), converter=_texts)
-    """Which of the tools write, for diagrams to show."""
+    """Which of the tools write, for diagrams and proofs. If it is given, a run holds each tool to it."""
     instructions: Mapping[str, str] = field(factory=dict, converter=_with_groups(_instructions), hash=False)  # type: ignore[misc]
     """What the model is told in each phase."""
     lasts: Literal["run", "conversation"] = "run"
@@ -243,6 +248,13 @@ class Definition:
         """The rows that `trigger` may take from `state`, in the order in which they are tried."""
         return self._index.get((state, trigger), [])
 
+    def state_named(self, name: str) -> str:
+        """The name as `states` has it, which is equal to the enum member that it was given as."""
+        return self.states[self.states.index(name)]
+
+    def timed_rows(self, state: str) -> list[Row]:
+        return [row for row in self.rows if row.timed and state in row.source]
+
     def rows_from(self, state: str) -> list[Row]:
         return [row for row in self.rows if state in row.source]
 
@@ -255,6 +267,18 @@ class Definition:
         if (listed := self.tools.get(state)) is None:
             return not (self.tools and write)
         return tool in listed or ALL_TOOLS in listed
+
+    def may_come_to_allow(self, state: str, write: str) -> bool:
+        """Whether this phase, or one that rows lead to from it, allows the write."""
+        return any(self.allows(phase, write, write=True) for phase in reachable(self, state))
+
+    @cached_property
+    def firing_tools(self) -> frozenset[str]:
+        return frozenset(tool for row in self.rows for tool in row.on)
+
+    @cached_property
+    def model_triggers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(str(row.trigger) for row in self.rows if Actor.MODEL in row.by))
 
     @cached_property
     def tool_names(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ import transitions
 from transitions.core import EventData, State, Transition
 
 from agentfsm.machine.definition import Actor, Definition, Guard, Name, Row, name_of
+from agentfsm.machine.facts import as_facts
 
 
 class TransitionRefused(Exception):
@@ -109,7 +110,7 @@ class Machine:
         With `by`, the row must also be one that this actor may fire.
         """
         trigger = name_of(trigger)
-        facts = self if facts is None else facts
+        facts = self if facts is None else as_facts(facts)
         rows = self.definition.rows_for(self.state, trigger)
         refusal = f"{trigger!r} is refused in state {str(self.state)!r}"
         if not rows:
@@ -117,8 +118,8 @@ class Machine:
             raise TransitionRefused(f"{refusal}: no row has it. Rows from here have {possible or 'no trigger'}.")
         if by is not None and any(by not in row.by for row in rows):
             # An actor with no row here is refused whatever the guards say, now or a moment later.
-            fallback = None if any(by in row.by for row in rows) else rows[0]
-            chosen = next((row for row in rows if not self._objections(row, facts)), fallback)
+            passing = (row for row in rows if not self._objections(row, facts))
+            chosen = next(passing, None) if any(by in row.by for row in rows) else rows[0]
             if chosen is not None and by not in chosen.by:
                 raise TransitionRefused(f"{refusal}: it is fired by the {' or '.join(chosen.by)}, not by the {by}.")
         if edge := self.attempt(trigger, facts):

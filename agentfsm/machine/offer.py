@@ -44,6 +44,12 @@ class Offer:
     def allows(self, tool: str, *, write: bool) -> bool:
         return not (write and self.reads_only) and (self.tools is None or tool in self.tools)
 
+    def widened_by(self, other: Offer) -> Offer:
+        """With the tools and triggers of another phase as well."""
+        tools = None if self.tools is None or other.tools is None else tuple(dict.fromkeys(self.tools + other.tools))
+        reads_only = self.reads_only and other.reads_only
+        return evolve(self, tools=tools, triggers={**other.triggers, **self.triggers}, reads_only=reads_only)
+
     def within(self, outer: Offer) -> Offer:
         """For a child run: its own triggers and instructions, and only the tools that the run around it allows too."""
         tools = outer.tools if self.tools is None else tuple(t for t in self.tools if outer.allows(t, write=False))

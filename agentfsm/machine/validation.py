@@ -28,7 +28,7 @@ def validate(definition: Definition) -> None:
     for check in (
         *(_names, _unknown_states, _guards, _guard_functions),
         *(_time_limits, _tool_rows, _model_rows, _shadowed_rows, _mixed_causes),
-        *(_unreachable_states, _dead_ends),
+        *(_unreachable_states, _dead_ends, _unlisted_phases),
     ):
         for problem in check(definition):
             raise InvalidDefinition(f"Machine {definition.name!r}: {problem}")
@@ -210,8 +210,13 @@ def _reach(starts: Iterable[str], moves: Iterable[tuple[str, str]]) -> set[str]:
     return spread(set(), starts, onward)
 
 
+def reachable(definition: Definition, state: str) -> set[str]:
+    """The state, and all that rows lead to from it."""
+    return _reach([state], _moves(definition))
+
+
 def _unreachable_states(definition: Definition) -> Iterator[str]:
-    reached = _reach([definition.initial], _moves(definition))
+    reached = reachable(definition, definition.initial)
     for state in definition.states:
         if state not in reached:
             yield f"state {state!r} is unreachable from {definition.initial!r}. Add a row that leads to it."
@@ -227,3 +232,9 @@ def _dead_ends(definition: Definition) -> Iterator[str]:
         if state not in fine:
             way_in = next((f", entered by {place}," for place, row in _numbered(definition) if row.dest == state), "")
             yield f"state {state!r}{way_in} is a dead end. Add a row that leads on to an end, or list it in final."
+
+
+def _unlisted_phases(definition: Definition) -> Iterator[str]:
+    for state in definition.states if definition.tools else ():
+        if state not in definition.tools and state not in definition.final:
+            yield f"tools doesn't list the phase {state!r}. Give it its tools, [] for none, or '*' for all."

@@ -19,6 +19,7 @@ from attrs import evolve
 
 from agentfsm.machine.effects import UNRESOLVED, Effect
 from agentfsm.machine.ledger import LAPSE, Reader, Timeline, is_needed
+from agentfsm.machine.position import Position, waits_for
 from agentfsm.machine.records import Record
 from agentfsm.machine.step import EffectStatus
 from agentfsm.store.operations import in_doubt
@@ -80,6 +81,7 @@ class MemoryStore(Store):
         self._epoch = time.time() - time.monotonic()  # No step of the wall clock makes a write or a lease lapse.
         self._effects = _Effects()
         self._timelines: dict[str, Timeline] = {}
+        self._positions: dict[str, dict[str, Position]] = {}
         self._runs: dict[str, StoredRun] = {}
         self._checkpoints: dict[str, str] = {}
         # Each journal is a chain of (earlier batches, batch), which an undo can put back without a copy.
@@ -117,9 +119,12 @@ class MemoryStore(Store):
 
     def _tidy(self, timeline_id: str, now: float) -> None:
         readers = list(self._readers.get(timeline_id, {}).values())
+        positions = self._positions.get(timeline_id, {}).values()
         for effect in list(self._effects.by_timeline.get(timeline_id, {}).values()):
-            if not is_needed(effect, readers, now):
+            if not is_needed(effect, readers, now) and not waits_for(positions, effect.idempotency_key):
                 self._effects.pop(effect.idempotency_key)
+        if not readers and all(position.finished for position in positions):
+            self._positions.pop(timeline_id, None)
         self._tidied.pop(timeline_id, None)
         if timeline_id in self._effects.by_timeline:
             self._tidied[timeline_id] = now
@@ -281,6 +286,12 @@ class _Transaction:
     def put_timeline(self, timeline: Timeline) -> None:
         self._set(self._store._timelines, timeline.id, timeline)
 
+    def positions(self, timeline_id: str) -> dict[str, Position]:
+        return self._store._positions.get(timeline_id, {})
+
+    def put_position(self, timeline_id: str, machine: str, position: Position) -> None:
+        self._set(self._store._positions, timeline_id, self.positions(timeline_id) | {machine: position})
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         requests = self._store._cancels
         return {run_id: requests[run_id][0] for run_id in run_ids if run_id in requests}
@@ -297,6 +308,10 @@ class _Transaction:
         in_use = {Timeline.id_of(run.conversation, run.id) for run in store._runs.values()}
         for timeline_id in store._timelines.keys() - in_use - self._effects.by_timeline.keys() - store._readers.keys():
             self._set(store._timelines, timeline_id, None)
+        in_use |= {Timeline.id_of(None, run_id) for run_id in store._runs}
+        for timeline_id in store._positions.keys() - in_use - store._readers.keys():
+            if timeline_id.startswith("run:") or all(each.finished for each in self.positions(timeline_id).values()):
+                self._set(store._positions, timeline_id, None)
         for run_id, (_, asked_at) in list(store._cancels.items()):
             if asked_at < before and run_id not in store._runs:
                 self.drop_cancel(run_id)

@@ -10,6 +10,7 @@ from attrs import frozen
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import Reader, Timeline
+from agentfsm.machine.position import Position
 from agentfsm.machine.records import Record, Usage
 
 
@@ -130,6 +131,11 @@ class Transaction(Protocol):
 
     def put_timeline(self, timeline: Timeline) -> None: ...
 
+    def positions(self, timeline_id: str) -> dict[str, Position]:
+        """By the name of their machine. To change one, first read its conversation's timeline, or else its run."""
+
+    def put_position(self, timeline_id: str, machine: str, position: Position) -> None: ...
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
 
@@ -139,7 +145,10 @@ class Transaction(Protocol):
     def drop_cancel(self, run_id: str) -> None: ...
 
     def drop_leftovers(self, before: float) -> None:
-        """Removes the timelines that no run or effect is on, and cancels from before then whose run never started."""
+        """Removes the timelines that no run or effect is on, and cancels from before then whose run never started.
+
+        A position goes with its last run, unless it is a conversation's that has not finished.
+        """
 
 
 class Store(Protocol):

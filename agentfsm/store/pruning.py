@@ -1,4 +1,4 @@
-"""Removes from a store what is old and can't matter any more. `is_needed` alone decides which effects can.
+"""Removes from a store what is old and can't matter any more.
 
 Runs go first. A run that is gone can't be resumed, so the effects that only its resume needed go next, and a prune that
 is cut short leaves no resumable run without its writes.
@@ -12,7 +12,8 @@ from functools import partial
 from typing import NamedTuple
 
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.ledger import Reader, bars_another, is_needed
+from agentfsm.machine.ledger import Reader, Timeline, bars_another, is_needed
+from agentfsm.machine.position import waits_for
 from agentfsm.store.protocol import Store, StoredRun, Transaction
 
 _PAGE = 200
@@ -66,10 +67,17 @@ def _is_held(tx: Transaction, run: StoredRun, before: float) -> bool:
 
 def _prune_effects(before: float, tx: Transaction, after: str) -> tuple[int, str | None]:
     page = tx.old_effects(before, after_key=after, limit=_PAGE)
-    unneeded = (effect for effect in page if not is_needed(effect, _readers(tx, effect), tx.now))
+    unneeded = (effect for effect in page if not _is_needed(tx, effect))
     removed = [effect.idempotency_key for effect in unneeded if tx.effect(effect.idempotency_key) == effect]
     tx.drop_effects(removed)
     return len(removed), page[-1].idempotency_key if page else None
+
+
+def _is_needed(tx: Transaction, effect: Effect) -> bool:
+    if is_needed(effect, _readers(tx, effect), tx.now):
+        return True
+    positions = tx.positions(Timeline.id_of(effect.conversation, effect.run_id))
+    return waits_for(positions.values(), effect.idempotency_key)
 
 
 def _readers(tx: Transaction, effect: Effect) -> Sequence[Reader]:

@@ -11,10 +11,11 @@ from itertools import compress
 from operator import attrgetter, ne
 from typing import Any, ClassVar
 
-from attrs import fields_dict
+from attrs import asdict, fields_dict
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import Send, Timeline
+from agentfsm.machine.position import Move, OpenWrite, Position
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.store.protocol import Spending, StoredRun, StoreError
@@ -58,6 +59,10 @@ CREATE INDEX agentfsm_effects_by_run ON agentfsm_effects (run_id);
 CREATE INDEX agentfsm_effects_by_holder ON agentfsm_effects (holder) WHERE holder <> run_id;
 CREATE INDEX agentfsm_effects_unresolved ON agentfsm_effects (sent_at) WHERE {_UNRESOLVED};
 CREATE TABLE agentfsm_timelines (id {{name}} PRIMARY KEY, sequence BIGINT NOT NULL, sends TEXT NOT NULL);
+CREATE TABLE agentfsm_positions (
+    timeline_id {{name}}, machine {{name}}, finished BOOLEAN NOT NULL, value TEXT NOT NULL,
+    PRIMARY KEY (timeline_id, machine)
+);
 CREATE TABLE agentfsm_cancels (run_id {{name}} PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL)
 """
 
@@ -155,6 +160,13 @@ def _timeline(row: Sequence[Any]) -> Timeline:
     return Timeline(row[0], row[1], tuple([Send(*send) for send in json.loads(row[2])]))
 
 
+def _position(row: Sequence[Any]) -> tuple[str, Position]:
+    data = json.loads(row[1])
+    data["open_writes"] = tuple([OpenWrite(*write) for write in data["open_writes"]])
+    data["trail"] = tuple([Move(*move)._replace(refused=tuple(move[-1])) for move in data["trail"]])
+    return row[0], Position(**data | {name: tuple(data[name]) for name in ("counted", "writer")})
+
+
 def _batch(row: Sequence[Any]) -> list[Record]:
     records = []
     for values in json.loads(row[0]):
@@ -175,6 +187,9 @@ _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
 _UNUSED_TIMELINES = """DELETE FROM agentfsm_timelines WHERE id IN (SELECT id FROM agentfsm_timelines
     EXCEPT SELECT coalesce('conversation:' || conversation, 'run:' || id) FROM agentfsm_runs
     EXCEPT SELECT coalesce('conversation:' || conversation, 'run:' || run_id) FROM agentfsm_effects)"""
+_UNUSED_POSITIONS = """DELETE FROM agentfsm_positions WHERE (finished OR substr(timeline_id, 1, 4) = 'run:')
+    AND timeline_id IN (SELECT timeline_id FROM agentfsm_positions EXCEPT SELECT 'run:' || id FROM agentfsm_runs
+    EXCEPT SELECT 'conversation:' || conversation FROM agentfsm_runs)"""
 
 
 def _starting_with(prefix: str) -> tuple[str, str]:
@@ -383,6 +398,17 @@ class SqlTransaction(ABC):
         self._read.pop((_TIMELINES, timeline.id), None)  # It is written whole, in case a prune has just removed it.
         self._put(_TIMELINES, _TIMELINES.row(timeline, sends=_dumps(timeline.sends)))
 
+    def positions(self, timeline_id: str) -> dict[str, Position]:
+        rows = self.execute("SELECT machine, value FROM agentfsm_positions WHERE timeline_id = ?", (timeline_id,))
+        return dict(self._decoded(_position, rows))
+
+    def put_position(self, timeline_id: str, machine: str, position: Position) -> None:
+        self.execute(
+            """INSERT INTO agentfsm_positions VALUES (?, ?, ?, ?) ON CONFLICT (timeline_id, machine)
+            DO UPDATE SET finished = excluded.finished, value = excluded.value""",
+            (timeline_id, machine, position.finished, _dumps(asdict(position, recurse=False))),
+        )
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         which, value = self._among(list(run_ids))
         rows = self.execute(f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id {which}", (value,))
@@ -400,6 +426,7 @@ class SqlTransaction(ABC):
 
     def drop_leftovers(self, before: float) -> None:
         self.execute(_UNUSED_TIMELINES)
+        self.execute(_UNUSED_POSITIONS)
         self.execute(
             """DELETE FROM agentfsm_cancels
             WHERE asked_at < ? AND NOT EXISTS (SELECT 1 FROM agentfsm_runs WHERE id = run_id)""",

@@ -171,6 +171,9 @@ def as_left_by_a_crash(store: Store) -> Store:
             if (checkpoint := old.checkpoint(run.id)) is not None:
                 new.put_checkpoint(run.id, checkpoint)
             new.put_timeline(old.timeline(Timeline.id_of(run.conversation, run.id)))
+            for timeline_id in (Timeline.id_of(run.conversation, run.id), Timeline.id_of(None, run.id)):
+                for machine, position in old.positions(timeline_id).items():
+                    new.put_position(timeline_id, machine, position)
             effects += old.effects_of(run.id)
         for effect in sorted(effects, key=lambda effect: effect.sequence):
             new.put_effect(effect)

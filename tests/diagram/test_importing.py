@@ -81,9 +81,9 @@ def test_nesting_becomes_groups():
 
 def test_a_wildcard_is_one_row_and_automatic_triggers_are_left_out():
     rows = [["go", "a", "b"], ["to_end", "b", "c"], ["note", "*", None]]
-    definition = Definition.from_transitions(theirs(rows, states="abc", name="flow"), tools={"a": ["find"]})
+    definition = Definition.from_transitions(theirs(rows, states="abc", name="flow"), tools={"a": ["find"], "b": []})
     assert list(map(str, definition.rows)) == ["a: go -> b", "b: to_end -> c", "a, b, c: note -> (stays)"]
-    assert (definition.name, definition.final, definition.tools) == ("flow", ("c",), {"a": ("find",)})
+    assert (definition.name, definition.final, definition.tools) == ("flow", ("c",), {"a": ("find",), "b": ()})
 
 
 @pytest.mark.parametrize(("base", "names"), [(Enum, ("OPEN", "SHUT")), (StrEnum, ("open", "shut"))])

@@ -68,6 +68,7 @@ BAD = {
     "both to pass and to fail": {"rows": [Row("go", "a", "b", guards="ok", unless="ok")]},
     "row 2 (a: go [ok] -> b) is never taken from 'a', since row 1": {"rows": [GO, GUARDED]},
     "row 2 (a: go -> b) is never taken": {"rows": [GO, GO]},
+    "tools doesn't list the phase 'a'": {"tools": {"b": ["refund"]}},
     "lasts='chat' is unknown": {"lasts": "chat"},
     "instructions names the unknown state 'c'": {"instructions": {"c": "Be brief."}},
     "instructions is a dict of texts": {"instructions": {"a": ["Be brief."]}},

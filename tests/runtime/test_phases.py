@@ -154,7 +154,7 @@ async def test_it_is_journalled_and_survives_a_resume(tmp_path):
             with pytest.raises(fsm.NotResumable, match="'review'"):
                 fsm.Run.resume("job", store=store, phases=phases)
         with pytest.raises(fsm.ToolNotAllowed, match="'review'"):
-            await fsm.Run.resume("job", store=store, phases=SUPPORT).execute(echo)
+            await fsm.Run.resume("job", store=store, phases=SUPPORT).execute(fsm.write(print))
 
 
 async def test_the_caller_may_move_a_resumed_run_before_it_executes(tmp_path):

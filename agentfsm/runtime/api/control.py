@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
@@ -55,6 +55,18 @@ class RunControl:
         self._attempt.lock.post(action)
 
     # For integrations
+
+    @property
+    def model_triggers(self) -> tuple[str, ...]:
+        """Each trigger that the model may fire in some phase. Pass a call of one to `run.choose`."""
+        phases = self._attempt.phases
+        return () if phases is None else phases.definition.model_triggers
+
+    def note_tools(self, names: Collection[str]) -> None:
+        """Says which tools the agent has, so that the outcome can report a name in the phases that it lacks."""
+        with self._attempt.lock:
+            for phases in self._attempt.all_phases:
+                phases.note_tools(names)
 
     def translate_errors(self, trigger_for: TriggerFor) -> None:
         """If the agent raises an error for which this returns a stop's trigger, the run ends with that reason."""

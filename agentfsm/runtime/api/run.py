@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from attrs import frozen
@@ -15,13 +14,17 @@ from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_ba
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.codec import dumps, from_data
 from agentfsm.machine.definition import Actor, Definition, Name, name_of
-from agentfsm.machine.engine import Machine, TransitionRefused
+from agentfsm.machine.engine import TransitionRefused
+from agentfsm.machine.offer import Offer
 from agentfsm.machine.records import Outcome, Record
-from agentfsm.machine.run import WORKING, RunState
+from agentfsm.machine.run import RunState
+from agentfsm.machine.validation import nearest
 from agentfsm.runtime.api.callers import bound_to
 from agentfsm.runtime.api.review import checked_store
+from agentfsm.runtime.base.errors import ToolNotAllowed
 from agentfsm.runtime.base.journal import Listener
 from agentfsm.runtime.base.limits import Budget, Duration, ThreadChoice, count, seconds, text, thread_choice
+from agentfsm.runtime.base.phases import Phases
 from agentfsm.runtime.base.task import DetachedTask, current_task
 from agentfsm.runtime.lifecycle.attempt import NO_VALUE, Attempt
 from agentfsm.runtime.lifecycle.execution import await_result, execute_on_this_thread
@@ -46,6 +49,7 @@ class Limits(TypedDict, total=False):
     grace: Duration
     budget: Budget | None
     phases: Definition | None
+    phase: Name | None
     thread: ThreadChoice
 
 
@@ -78,6 +82,7 @@ class Run:
         store: Store | None = None,
         conversation: str | None = None,
         phases: Definition | None = None,
+        phase: Name | None = None,
         thread: ThreadChoice = None,
     ) -> None:
         attempt = self._attempt = Attempt(
@@ -88,13 +93,17 @@ class Run:
             max_turns=count("max_turns", max_turns),
             grace=max(seconds("grace", grace), _LEAST_GRACE),
             budget=None if budget is None else _instance("budget", budget, Budget),
-            phases=None if phases is None else Machine(_instance("phases", phases, Definition)),
             thread=thread_choice(thread),
             store=None if store is None else checked_store(store),
             conversation=None if conversation is None else text("conversation", conversation),
         )
         if store not in (None, attempt.store) or conversation not in (None, attempt.conversation):
             raise ValueError("A run made inside another has its parent's store and conversation. Leave them out.")
+        if phases is not None:
+            start = _first_phase(_instance("phases", phases, Definition), phase)
+            attempt.keep_to(Phases(attempt, phases, start, attempt.store, attempt.conversation))
+        elif phase is not None:
+            raise ValueError(f"phase={phase!r} says where a run begins in its phases. Give it phases= as well.")
 
     @classmethod
     def resume(cls, id: str, *, store: Store | None = None, **limits: Unpack[Limits]) -> Run:
@@ -111,6 +120,8 @@ class Run:
         if run._attempt.parent is not None:
             raise operations.NotResumable("A run can't be resumed from inside another.")
         run._attempt.ledger().session.resume(row)
+        if (phases := run._attempt.phases) is not None:
+            phases.resume(row.phase)
         return run
 
     def __repr__(self) -> str:
@@ -133,7 +144,17 @@ class Run:
     @property
     def phase(self) -> str | None:
         phases = self._attempt.phases
-        return None if phases is None else phases.state
+        with self._attempt.lock:
+            return None if phases is None else phases.phase
+
+    @property
+    def offer(self) -> Offer:
+        """The tools, triggers and instructions for the next model call. A child gets no tool that its parent lacks."""
+        attempt, offer = self._attempt, Offer()
+        with attempt.lock:
+            for phases in attempt.all_phases:
+                offer = phases.offer() if phases is attempt.phases else offer.within(phases.offer())
+        return offer
 
     @property
     def remaining(self) -> float:
@@ -248,23 +269,31 @@ class Run:
         return [step for step in attempt.steps.root.questions if attempt in step.attempt.self_and_ancestors]
 
     def fire(self, trigger: Name, facts: Any = None, /, **named_facts: Any) -> str:
-        """Moves `phase`, and returns the new one. The guards read `facts`, or the named facts as attributes."""
-        attempt, phases = self._attempt, self._attempt.phases
-        if phases is None:
-            raise TransitionRefused(f"Run {self.id} has no phases to move. Make it with Run(phases=...).")
+        """Moves `phase`, waits until that is stored, and returns the new one. Guards read the facts as attributes."""
         if facts is not None and named_facts:
             raise TypeError("Give fire its facts as one object or by name, not both.")
-        with attempt.lock:
-            attempt.notice_deadline()
-            if attempt.machine.state not in WORKING:
-                raise TransitionRefused(f"{name_of(trigger)!r} is refused: the run is {self.state}.", ("working",))
-            by = (
-                Actor.AGENT if (task := current_task()) and attempt in task.attempt.self_and_ancestors else Actor.CALLER
-            )
-            source = phases.state
-            row = phases.fire(trigger, SimpleNamespace(**named_facts) if facts is None else facts, by=by)
-            attempt.journal.note(attempt, phases.edge(source, row))
-            return phases.state
+        task = current_task()
+        by = Actor.AGENT if task and self._attempt in task.attempt.self_and_ancestors else Actor.CALLER
+        return drive(self._fire(trigger, named_facts if facts is None else facts, by, sync_backend()))
+
+    async def choose(self, trigger: Name) -> str:
+        """Fires one of `offer.triggers` for the model. Give the model what this returns, or its `ToolNotAllowed`."""
+        return await self._choose(trigger, async_backend())
+
+    def choose_sync(self, trigger: Name) -> str:
+        return drive(self._choose(trigger, sync_backend()))
+
+    async def _choose(self, trigger: Name, backend: Backend) -> str:
+        try:
+            return f"The phase is now {await self._fire(trigger, {}, Actor.MODEL, backend)}."
+        except TransitionRefused as refusal:
+            # The refusal's own words name triggers that are not for the model to know of.
+            raise ToolNotAllowed(f"{name_of(trigger)} is not possible now, in the phase {self.phase!r}.") from refusal
+
+    async def _fire(self, trigger: Name, facts: Any, by: Actor, backend: Backend) -> str:
+        if (phases := self._attempt.phases) is None:
+            raise TransitionRefused(f"Run {self.id} has no phases to move. Make it with Run(phases=...).")
+        return await phases.fire(name_of(trigger), facts, by, backend)
 
     async def checkpoint(self, value: Any) -> None:
         """Stores `value` for a resume, and that the agent has kept the results of the writes that it has got."""
@@ -284,6 +313,8 @@ class Run:
 
         def then(saved: bool | None, error: Exception | None) -> None:
             results.append(saved)
+            if saved and attempt.phases is not None:
+                attempt.phases.checkpointed(serialised)
             if error is not None:
                 attempt.fail(error)
             done.set()
@@ -313,6 +344,12 @@ def _call_of(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     if not callable(agent):
         raise TypeError(f"Give execute the agent and its arguments, as in execute(agent, x), not {agent!r}.")
     return partial(agent, *args, **kwargs)
+
+
+def _first_phase(phases: Definition, phase: Name | None) -> str | None:
+    if phase is not None and name_of(phase) not in phases.states:
+        raise ValueError(f"Machine {phases.name!r} has no phase {phase!r}.{nearest(phase, phases.states)}")
+    return None if phase is None else str(name_of(phase))
 
 
 def _instance(name: str, value: Any, expected: type[T]) -> T:

@@ -19,11 +19,11 @@ from agentfsm.concurrency.clock import Clock, Timer
 from agentfsm.concurrency.lock import RunLock, Signal
 from agentfsm.machine.definition import Actor
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.engine import Machine
 from agentfsm.machine.run import RunMachine
 from agentfsm.machine.text import printable
 from agentfsm.runtime.base.journal import Journal, Listener, log
 from agentfsm.runtime.base.limits import Budget, Meter, ThreadChoice
+from agentfsm.runtime.base.phases import Phases
 from agentfsm.runtime.base.places import Places
 from agentfsm.store.protocol import Spending
 
@@ -42,7 +42,7 @@ class AttemptCore(ABC):
     """Its abstract methods are all that the lower layers ask of the lifecycle."""
 
     # Most runs never change these, so they are class attributes that cost a run nothing.
-    phases: Machine | None = None
+    phases: Phases | None = None
     unwinding: Signal | None = None
     """It exists once the run has stopped hard or its agent has returned, and is set when the agent may be unwound."""
     limit: str | None = None
@@ -68,7 +68,6 @@ class AttemptCore(ABC):
         max_turns: float,
         grace: float,
         budget: Budget | None,
-        phases: Machine | None,
         thread: ThreadChoice,
     ) -> None:
         self.run = run
@@ -87,8 +86,7 @@ class AttemptCore(ABC):
         self.budget = budget
         self.budgeted: tuple[AttemptCore, ...] = (*([self] if budget else ()), *(parent.budgeted if parent else ()))
         """This run and those around it, as far as they have budgets."""
-        self.phases = phases
-        self.all_phases: tuple[Machine, ...] = (*([phases] if phases else ()), *(parent.all_phases if parent else ()))
+        self.all_phases: tuple[Phases, ...] = () if parent is None else parent.all_phases
         """Its own phases and its ancestors', so that no child run gets round a phase."""
         self.ended = Signal()
         self.machine: RunMachine = RunMachine(
@@ -117,6 +115,13 @@ class AttemptCore(ABC):
     @abstractmethod
     def revise_outcome(self) -> None:
         """Something has changed that an outcome shows, perhaps after the end."""
+
+    def keep_to(self, phases: Phases) -> None:
+        self.phases, self.all_phases = phases, (phases, *self.all_phases)
+
+    @property
+    def has_unsaved_move(self) -> bool:
+        return any(phases.position.has_unsaved_move for phases in self.all_phases)
 
     def fire(self, trigger: str, by: Actor = _RUNTIME) -> bool:
         return self.journal.note(self, self.machine.attempt(trigger, None, by))

@@ -13,7 +13,6 @@ from typing import Any, cast
 from agentfsm.concurrency.backends import THREAD, Backend
 from agentfsm.concurrency.clock import Timer
 from agentfsm.machine.definition import Actor
-from agentfsm.machine.engine import Machine
 from agentfsm.machine.records import Outcome
 from agentfsm.machine.run import RunState
 from agentfsm.runtime.base.core import AttemptCore
@@ -70,7 +69,6 @@ class Attempt(AttemptCore):
         max_turns: float,
         grace: float,
         budget: Budget | None,
-        phases: Machine | None,
         thread: ThreadChoice,
         store: Store | None,
         conversation: str | None,
@@ -91,7 +89,6 @@ class Attempt(AttemptCore):
             max_turns=max_turns,
             grace=grace,
             budget=budget,
-            phases=phases,
             thread=thread,
         )
         self.caller = caller
@@ -139,17 +136,25 @@ class Attempt(AttemptCore):
             self.places.called_from(caller)
             self.cleanups.run_in(context)
             self.start_clock(self.seconds)
+            if self.phases is not None:
+                self.phases.attach(self.ledger().session)
             if self.observers:
                 context.run(tell, self.observers, "run_started", self.run)
             if self.parent is None:
                 self._listening_since = strays.begin_listening()
             if self.parent is None and (self.store.keeps_runs or self.conversation is not None):
-                self.ledger().session.open(self._launch)
+                self.ledger().session.open(self._open_phases)
             else:
-                self._launch()
+                self._open_phases()
             if self.machine.state is RunState.STOPPING:  # It was cancelled before its start.
                 self.on_halt()
             self.advance()
+
+    def _open_phases(self) -> None:
+        if self.phases is None:
+            self._launch()
+        else:
+            self.phases.open(self.ledger().session.restored, self._launch)
 
     def _launch(self) -> None:
         agent, call, context = self.agent, self._call, self._context
@@ -267,6 +272,8 @@ class Attempt(AttemptCore):
         if self.machine.state is RunState.STOPPING:  # It lost its lease while it was cleaning up.
             self.fire("quiesced")
         self.fire("settle")
+        if self.phases is not None:
+            self.phases.close(completed=self.machine.state is RunState.COMPLETED)
         if self._ledger is None:
             then()
         else:
@@ -307,7 +314,7 @@ class Attempt(AttemptCore):
                 state=RunState(machine.state),
                 stop_reason=machine.stop_reason,
                 limit=self.limit if machine.stop_reason == "budget" else None,
-                phase=None if self.phases is None else self.phases.state,
+                phase=None if self.phases is None else self.phases.phase,
                 steps=tuple([step.record() for step in self.steps.all]),
                 uncertain=self.uncertain,
                 not_asked_again=() if self._ledger is None else self._ledger.not_asked_again(),

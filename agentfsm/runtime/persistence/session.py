@@ -24,9 +24,10 @@ from agentfsm.machine.effects import Effect, EffectTrigger, Finding
 from agentfsm.machine.ledger import Reader, Timeline, is_lost
 from agentfsm.machine.run import ENDS, RunState
 from agentfsm.runtime.base.core import AttemptCore
+from agentfsm.runtime.base.position import TrackedPosition
 from agentfsm.runtime.persistence.worker import PATIENCE, StoreWorker
 from agentfsm.store import operations
-from agentfsm.store.operations import LEASE, NotResumable, OwnerAlive
+from agentfsm.store.operations import LEASE, OwnerAlive
 from agentfsm.store.protocol import Store, StoredRun, StoreUnavailable, Transaction
 
 Action = Callable[[Transaction], Any]
@@ -56,7 +57,7 @@ class StoreSession:
     _flushing = False
     _turned_away = False
     _first_lease: float | None = None
-    _restored_phase: str | None = None
+    _positions: tuple[TrackedPosition, ...] = ()
 
     def __init__(self, root: AttemptCore, store: Store, conversation: str | None) -> None:
         self._root = root
@@ -120,6 +121,10 @@ class StoreSession:
     def record(self, finding: Finding) -> None:
         self._findings.append(finding)
 
+    def carry(self, position: TrackedPosition) -> None:
+        """From now on each commit stores the changes to this position, and reads it again."""
+        self._positions += (position,)
+
     def flush_soon(self) -> None:
         """One such commit at a time, or a slow store would queue them in front of the run's writes and its end."""
         if not self._flush_due:
@@ -142,6 +147,7 @@ class StoreSession:
         """Stores the verdicts now. What fails to be stored stays for the next commit."""
         # Confirmations may go ahead of the journal: after a crash, `reap` works their records out from the ledger.
         alone = self._row is not None and all(each.trigger is EffectTrigger.CONFIRM for each in self._findings)
+        alone = alone and not self._positions
         self._in_turn(self._store_findings if alone else partial(self._transact, None, False), lambda *_: then())
 
     def checkpoint(self, text: str, kept: Sequence[str], then: Then) -> None:
@@ -235,7 +241,7 @@ class StoreSession:
                 restored, uncertain = tx.checkpoint(root.id), operations.uncertain_of(tx, root.id)
                 lost = [effect for effect in tx.effects_of(root.id) if is_lost(effect, row.reader)]
             else:
-                phase = None if root.phases is None else root.phases.state
+                phase = None if root.phases is None else root.phases.position.current.phase
                 row = StoredRun(id=root.id, conversation=self.conversation, phase=phase, owner=self.token)
                 row = operations.create(tx, row)
             cancel, now = tx.cancels([root.id]).get(root.id), tx.now
@@ -256,17 +262,11 @@ class StoreSession:
             self._root.set_uncertain(effect, False)
 
     def _restore(self, row: StoredRun, uncertain: list[Effect]) -> None:
-        root, phases = self._root, self._root.phases
+        root = self._root
         self._forget_doubts()
         for effect in uncertain:
             root.set_uncertain(operations.in_doubt(effect, effect.updated_at), True)
         root.go_on_from(row.spending, row.attempt)
-        # The caller may have fired a trigger since the same stored phase was first restored.
-        if phases is not None and row.phase is not None and row.phase != self._restored_phase:
-            if row.phase not in phases.definition.states:
-                raise NotResumable(f"Run {root.id} is in the phase {row.phase!r}, which these phases don't have.")
-            phases.restore(row.phase)
-            self._restored_phase = row.phase
 
     def _store_findings(self) -> None:
         with self._root.lock:
@@ -293,12 +293,13 @@ class StoreSession:
                 findings = self._findings.copy()
                 row = self._up_to_date(stored, tx.now) if stored is not None and self._owns(stored) else None
                 records = [] if stored is None or row is None else root.journal.since(stored.journalled, root)
-            if findings and action is not None and self.conversation is not None:
+            if self.conversation is not None and (self._positions or (findings and action is not None)):
                 tx.timeline(self.timeline_id)  # Two runs of a conversation must lock it before any scope, or deadlock.
             for finding in findings:
                 operations.settle(tx, finding)
             if row is not None:
                 value = action and action(tx)
+                committed = [position.write(tx) for position in self._positions]
                 tx.append(root.id, records)
                 row = self._put(tx, row)
                 if durable:  # However late the watcher is, no write goes out whose intent came after a cancel.
@@ -311,6 +312,8 @@ class StoreSession:
                 self._row = row
                 root.journal.stored_up_to(row.journalled)
                 self._renewed(asked_at)
+                for then in committed:
+                    then()
             if cancel is not None:
                 root.cancel(CANCELLED_BY_ID, cancel)
         return value
@@ -321,7 +324,10 @@ class StoreSession:
             for finding in self._findings:
                 operations.settle(tx, finding)
             value = action and action(tx)
+            committed = [position.write(tx) for position in self._positions]
         self._findings.clear()
+        for then in committed:
+            then()
         return value
 
     def _put(self, tx: Transaction, row: StoredRun) -> StoredRun:
@@ -346,7 +352,7 @@ class StoreSession:
             row,
             state=str(machine.state),
             stop_reason=machine.stop_reason,
-            phase=row.phase if root.phases is None else root.phases.state,
+            phase=row.phase if root.phases is None else root.phases.position.current.phase,
             final=row.final or machine.final,
             spending=root.spending(),
             journalled=len(root.journal),

@@ -29,6 +29,8 @@ async def perform(new_step: NewStep, register: StepRegister, backend: Backend, t
                     change = register.admit(step)
             if not step.closed:
                 await step.carry_out()
+                for phases in step.attempt.all_phases:
+                    await phases.wait_until_stored(backend)
         except BaseException:
             lock.post(step.orphan)
             raise

@@ -76,6 +76,8 @@ class StepRegister:
             self._late_writes += 1
             self.all.append(step)
             self.attempt.revise_outcome()
+        if self.attempt.all_phases:
+            step.meet_phases()
         return self.admit(step)
 
     def admit(self, step: Step) -> Signal | None:
@@ -84,6 +86,8 @@ class StepRegister:
         if step.closed or caller.interrupted:
             step.skip()
             return None
+        if attempt.all_phases and attempt.has_unsaved_move and attempt.machine.stop_reason is None:
+            return attempt.lock.next_change()
         # A step that could not start anyway uses up no turn and no tool call.
         if step.machine.preconditions and attempt.machine.stop_reason is None and (objection := step.objection()):
             attempt.notice_deadline()
@@ -99,7 +103,10 @@ class StepRegister:
         if not model:
             for each in self.self_and_ancestors:
                 each._count_tool(step)
-        elif self.root._turn_watcher is not None:
+            return None
+        for phases in attempt.all_phases:
+            phases.count_turn()
+        if self.root._turn_watcher is not None:
             self.root._turn_watcher.model_began(step)
         return None
 

@@ -18,9 +18,10 @@ from typing import Any, Protocol
 from agentfsm.concurrency.backends import Backend, Scope
 from agentfsm.concurrency.interrupts import hang_up
 from agentfsm.concurrency.lock import Signal
-from agentfsm.machine.definition import Actor
+from agentfsm.machine.definition import Actor, Definition
 from agentfsm.machine.records import StepRecord
 from agentfsm.machine.step import OPEN_STATUSES, StepKind, StepMachine, StepStatus
+from agentfsm.machine.validation import InvalidDefinition
 from agentfsm.providers import reply_usage
 from agentfsm.runtime.base.errors import Refused, StepError, StepTimedOut, ToolNotAllowed
 from agentfsm.runtime.base.journal import log, tell
@@ -112,14 +113,28 @@ class Step(DetachedTask):
         return not self.spec.needs or self.spec.needs <= self.outer_deadline() - self.attempt.clock.now()
 
     def phase_allows(self) -> bool:
-        return self._forbidding_phase() is None
+        return self._phase_objection() is None
 
-    def _forbidding_phase(self) -> str | None:
-        for phases in () if self.spec.kind is _MODEL else self.attempt.all_phases:
-            if not phases.definition.allows(phases.state, self.name, write=self.spec.kind is _WRITE):
-                tools = ", ".join(phases.definition.tools.get(phases.state, ())) or "no tools"
-                return f"the phase {str(phases.state)!r} allows {tools}"
+    def _phase_objection(self) -> ToolNotAllowed | None:
+        kind = self.spec.kind
+        for phases in () if kind is _MODEL else self.attempt.all_phases:
+            if objection := phases.objection(self.name, write=kind is _WRITE, sending=self.is_being_sent):
+                return objection
         return None
+
+    @property
+    def is_being_sent(self) -> bool:
+        return False
+
+    def meet_phases(self) -> None:
+        """Once, before the step is admitted."""
+        spec = self.spec
+        for phases in self.attempt.all_phases:
+            phases.apply_limits(before_a_turn=spec.kind is _MODEL)
+            if spec.kind is not _MODEL and (mismatch := _mismatch(phases.definition, spec)):
+                self.attempt.fail(InvalidDefinition(f"Machine {phases.definition.name!r} {mismatch}"))
+            elif spec.kind is _WRITE and (refusal := phases.replayed_refusal(self.name)):
+                self.skip(refusal)
 
     def objection(self) -> StepError | None:
         """The error for a step that fails one of the two guards after which the run goes on."""
@@ -127,8 +142,7 @@ class Step(DetachedTask):
             left = max(0.0, self.outer_deadline() - self.attempt.clock.now())
             message = f"{self.name} was not started: it needs {self.spec.needs:g} s, and {left:.3g} s are left."
             return StepTimedOut(message, "needs")
-        reason = self._forbidding_phase()
-        return None if reason is None else ToolNotAllowed(f"{self.name} was not called: {reason}.")
+        return self._phase_objection()
 
     @property
     def needs_a_loop(self) -> bool:
@@ -289,6 +303,9 @@ class Step(DetachedTask):
         """Closes a step whose function has not been called."""
         if not self.machine.started and self.fire("skip", error=None if error is None else type(error)):
             self.raises = error
+            if isinstance(error, ToolNotAllowed) and self.spec.kind is _WRITE:
+                for phases in self.attempt.all_phases:
+                    phases.note_refusal(self.name)
             self.close()
 
     def drain(self) -> None:
@@ -360,6 +377,9 @@ class Step(DetachedTask):
             self.mark_undelivered()
         elif self.spec.kind is _MODEL and self.source is None:
             self.output.read_usage(self.result, reply_usage)
+        elif self.spec.kind is StepKind.READ:
+            for phases in self.attempt.all_phases:
+                phases.read_succeeded(self.name, self.result)
         self.reply.set()
         self._register.step_closed(self)
 
@@ -389,3 +409,15 @@ class Step(DetachedTask):
             error=self.error if isinstance(self.error, Exception) else self.raises,
             text="".join(pieces) if source or pieces else None,
         )
+
+
+def _mismatch(table: Definition, spec: Spec) -> str | None:
+    """How a tool differs from what the table says of it, which its diagram and its proofs rest on."""
+    name, writes = spec.name, spec.kind is _WRITE
+    if spec.on_uncertain == "tell" and name in table.firing_tools:
+        return f'has a row on {name}, whose on_uncertain="tell" never lets it know. Drop one of the two.'
+    if not writes and name in table.writes:
+        return f"lists {name} in writes, but it is declared a read. Correct one of the two."
+    if writes and table.writes and name in table.tool_names and name not in table.writes:
+        return f"doesn't list {name} in writes, but it is one. Add it there, or declare it a read."
+    return None

@@ -14,7 +14,9 @@ from attrs import evolve
 
 from agentfsm.machine.effects import UNRESOLVED, Effect, EffectTrigger, move
 from agentfsm.machine.ledger import Action, Timeline, decide
+from agentfsm.machine.position import Position
 from agentfsm.machine.step import EffectStatus
+from agentfsm.runtime.base.errors import ToolNotAllowed
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.ledger import Ledger
 from agentfsm.runtime.writes.scope import Asker, Lost, ScopeView
@@ -30,12 +32,16 @@ class Decision(NamedTuple):
     lost: Lost | None = None
     taken: Effect | None = None
     """The entry that the transaction has put in flight, to be sent or to be reconciled."""
+    refusal: ToolNotAllowed | None = None
+    """The stored phase doesn't allow the call to be sent."""
 
 
 class Claim:
     view: ScopeView
     """It is set by the first `make`, as a run's place on its timeline is known only once it is stored."""
     decision: Decision | None = None
+    _intended: str | None = None
+    """The key that it has told the run's phases of."""
 
     def __init__(self, step: Step, ledger: Ledger, asker: Asker, scope: str, facts: dict[str, Any]) -> None:
         """`facts` are the fields of the intent that describe the call."""
@@ -51,8 +57,9 @@ class Claim:
     def announce(self, tx: Transaction) -> bool:
         """For a write that has no entry: it may undo an earlier write, which is then no longer fresh."""
         timeline = tx.timeline(self._session.timeline_id)
-        tx.put_timeline(timeline.after_send(self._step.name, self._facts["subject"]))
-        self.decision = Decision(Action.SEND, timeline)
+        self.decision = Decision(Action.SEND, timeline, refusal=self._refusal(self._positions(tx)))
+        if self.decision.refusal is None:
+            tx.put_timeline(timeline.after_send(self._step.name, self._facts["subject"]))
         return True
 
     def _make(self, tx: Transaction, ready: bool, details: Any) -> bool:
@@ -62,6 +69,7 @@ class Claim:
         effects = self._read(tx)
         with step.attempt.lock:
             self.decision = None
+            self._withdraw()
             self._absorb(effects, tx.now)
             if step.closed:
                 return True
@@ -70,7 +78,9 @@ class Claim:
             lost = self.view.find(earlier.effect) if earlier is not None and earlier.lost else None
             reusable = self.view.reusable_key(self.asker)
         decision = Decision(action, timeline, met, lost)
-        if action is Action.SEND and ready:
+        if action is Action.SEND and step.attempt.all_phases:
+            decision = self._send_in_phase(tx, decision, reusable, details, ready)
+        elif action is Action.SEND and ready:
             decision = self._send(tx, decision, reusable, details)
         elif action is Action.RECONCILE and met is not None:
             decision = self._take(tx, decision, met)
@@ -122,6 +132,45 @@ class Claim:
                 return self._changed(tx, decision, stored)
         tx.put_timeline(timeline)
         return Decision(Action.SEND, timeline, taken=intent)
+
+    def _send_in_phase(
+        self, tx: Transaction, decision: Decision, reusable: str | None, details: Any, ready: bool
+    ) -> Decision:
+        """The ledger has no objection. An open write may still hold the call, and the stored phase may refuse it."""
+        attempt, positions = self._step.attempt, self._positions(tx)
+        for write in (write for position in positions for write in position.open_writes):
+            if write.key not in self.asker.around:
+                met = tx.effect(write.key)
+                if met is not None and self._session.is_shared and met.holder != self._session.run_id:
+                    met = operations.current(tx, met)
+                if met is not None and met.status is EffectStatus.UNCERTAIN:
+                    return self._take(tx, Decision(Action.RECONCILE, decision.timeline, met), met)
+                return Decision(Action.WAIT, decision.timeline, met)
+        if (refusal := self._refusal(positions)) or not ready:
+            return decision._replace(refusal=refusal)
+        decision = self._send(tx, decision, reusable, details)
+        if decision.taken is not None:
+            with attempt.lock:
+                self._intended = decision.taken.idempotency_key
+                for phases, position in zip(attempt.all_phases, positions, strict=True):
+                    phases.write_intended(self._intended, self._step.name, position.phase)
+        return decision
+
+    def _positions(self, tx: Transaction) -> list[Position]:
+        return [phases.position.read(tx) for phases in self._step.attempt.all_phases]
+
+    def _refusal(self, positions: list[Position]) -> ToolNotAllowed | None:
+        for phases, position in zip(self._step.attempt.all_phases, positions, strict=True):
+            if not phases.definition.allows(position.phase, self._step.name, write=True):
+                return phases.refusal(self._step.name, position.phase)
+        return None
+
+    def _withdraw(self) -> None:
+        """The commit of its intent has failed, and is being tried again."""
+        if self._intended is not None:
+            for phases in self._step.attempt.all_phases:
+                phases.write_withdrawn(self._intended)
+            self._intended = None
 
     def _take(self, tx: Transaction, decision: Decision, met: Effect) -> Decision:
         stored = tx.effect(met.idempotency_key) or met

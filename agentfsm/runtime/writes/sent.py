@@ -35,7 +35,7 @@ from agentfsm.runtime.writes.ledger import Ledger, Receipt
 from agentfsm.runtime.writes.readable import is_intact, payload
 from agentfsm.runtime.writes.reconciliation import UNKNOWN, Conclusion, Reconciliation
 from agentfsm.runtime.writes.replay import already_applied, replayable_form, stored_form
-from agentfsm.runtime.writes.scope import NO_RESULT, Loss, Lost
+from agentfsm.runtime.writes.scope import NO_RESULT, Loss, Lost, ScopeView
 
 _RECONCILING = (WriteStage.RECONCILING, WriteStage.SETTLING_EARLIER)
 _MOST_OUTPUT_SHOWN = 4000
@@ -83,14 +83,22 @@ class SentWrite(Step):
     def needs_a_loop(self) -> bool:
         return self.stages.state in _RECONCILING and self.caller_backend.is_loop
 
+    @property
+    def is_being_sent(self) -> bool:
+        return self.stages.state is WriteStage.SENDING
+
     def outer_deadline(self) -> float:
         return self.attempt.machine.deadline
 
     # The entry
 
+    def _view_of(self, effect: Effect) -> ScopeView:
+        """An entry that holds the run's phases may be from another scope than the call's own."""
+        return self.ledger.view_of(effect.scope, once=bool(effect.once))
+
     def hold(self, effect: Effect, *, to_send: bool) -> None:
         self.held, self.ledger.holders[effect.idempotency_key] = effect, self
-        self.claim.view.hold(effect, to_send=to_send)
+        self._view_of(effect).hold(effect, to_send=to_send)
         if to_send:
             self._sent, self.key = effect, effect.idempotency_key
             if self._caller_suspected:
@@ -100,7 +108,7 @@ class SentWrite(Step):
         """A model call has begun, so a caller that runs this write on another thread may have given up on it."""
         self._caller_suspected = True
         if self.held is not None:
-            self.claim.view.leave_unattended(self.held, whole_scope=self.spec.subject is not None)
+            self._view_of(self.held).leave_unattended(self.held, whole_scope=self.spec.subject is not None)
 
     def give_back(self) -> None:
         """Releases an entry that it has taken but not used."""
@@ -115,8 +123,9 @@ class SentWrite(Step):
         self.ledger.session.flush_soon()
 
     def _release(self, trigger: EffectTrigger, result: Any = NO_RESULT, /, **changes: Any) -> Effect:
-        held, session, view = self.held, self.ledger.session, self.claim.view
+        held, session = self.held, self.ledger.session
         assert held is not None
+        view = self._view_of(held)
         finding, now = Finding(held, trigger, changes), session.store_time()
         effect = finding.applied_to(held, now) or held
         self.held = None
@@ -132,6 +141,8 @@ class SentWrite(Step):
             self.receipts = [*(self.receipts or ()), Receipt(self.ledger, view, Lost(effect, result=result))]
             if self._caller_suspected:
                 view.lose(Lost(effect, Loss.PERHAPS, result), whole_scope=self.spec.subject is not None)
+        for phases in self.attempt.all_phases:
+            phases.write_settled(effect, None if result is NO_RESULT else result)
         self.attempt.lock.changed()
         return effect
 
@@ -212,8 +223,11 @@ class SentWrite(Step):
     def reconcile(self) -> None:
         held, arguments = self.held, self.arguments
         assert held is not None and arguments is not None and self.context is not None
-        self.claim.view.leave_unattended(held)
+        self._view_of(held).leave_unattended(held)
         self.attempt.fire("uncertain_effect")
+        if held.tool_name != self.name:
+            self.attempt.add_hint(f"{self.name} was held, since the phase depends on whether {held.title} happened.")
+            return self._conclude_with(UNKNOWN)
         if not self.identity.may_settle(held):
             self.attempt.add_hint(
                 f"Another function named {self.name} made that write, so only its lookup can settle it."
@@ -259,7 +273,7 @@ class SentWrite(Step):
             changes["digest_after"] = None if digest_after == self.identity.digest else digest_after
         effect = self._release(trigger, result if self.source is None else NO_RESULT, **changes)
         attempt.set_uncertain(effect, trigger is EffectTrigger.DOUBT)
-        if trigger is EffectTrigger.DOUBT:
+        if trigger is EffectTrigger.DOUBT and effect.tool_name == self.name:
             self._advise()
         if self.stages.take("settled"):
             if self.source is not None and self.happened is not None:  # The rest of the stream is lost.
@@ -311,7 +325,7 @@ class SentWrite(Step):
         if self.source is not None or (self.running and self.backend is None):  # These can't go on without a caller.
             super().carry_on_alone()
         elif self.held is not None:
-            self.claim.view.leave_unattended(self.held)
+            self._view_of(self.held).leave_unattended(self.held)
 
     def time_to_unwind(self, most: float = 0.5) -> float:
         return super().time_to_unwind(most)

@@ -133,6 +133,8 @@ class Write(SentWrite):
             if error is not None:
                 self.attempt.root.fail(error)
             self.skip()
+        elif decision.refusal is not None:
+            self.skip(decision.refusal)
         elif decision.action is Action.SEND:
             self.key = self.key or (self.claim.new_key if self.stages.tells else None)
             self.stages.take("scope_free")
@@ -159,7 +161,12 @@ class Write(SentWrite):
 
     def _answer_from(self, decision: Decision, lost: Lost) -> None:
         """Called outside the lock, since restoring a result runs the user's validators."""
-        declared, notice = self.tool.result_type, self._notice
+        attempt, declared, notice = self.attempt, self.tool.result_type, self._notice
+        if attempt.all_phases:
+            result = result_of(lost, declared) if self.claim.view.is_ours(lost.effect) else None
+            with attempt.lock:
+                for phases in attempt.all_phases:
+                    phases.write_recalled(lost.effect, result)
         if not self.claim.view.is_ours(lost.effect):
             return self._answer(error=applied_elsewhere(lost.effect))
         self.happened = lost
