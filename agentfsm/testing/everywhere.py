@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
@@ -12,7 +12,7 @@ from typing import Any, Literal, Unpack
 
 import anyio
 
-from agentfsm import Question, Run
+from agentfsm import Outcome, Question, Run
 from agentfsm.extension import Limits, drive, in_thread, is_async
 from agentfsm.machine.text import printable
 from agentfsm.testing.faults import Fault
@@ -26,11 +26,23 @@ class TrialFailed(AssertionError):
 
     def __init__(self, trial: Trial, problem: object) -> None:
         lines = [printable(f"With {trial.fault or 'no fault'}:"), indent(str(problem), "  ")]
-        lines += [indent(str(outcome), "  ") for outcome in trial.outcomes]
+        for number, attempt in enumerate(trial.attempts, 1):
+            lines += [indent(printable(line), "  ") for line in _account(number, attempt, trial)]
         if trial.fault:
             lines.append(f"Rerun it alone with stop_everywhere(..., only={str(trial.fault)!r}).")
         super().__init__("\n".join(lines))
         self.trial = trial
+
+
+def _account(number: int, attempt: Outcome, trial: Trial) -> Iterator[str]:
+    """Every step in its order, where an outcome's own text has only a tally."""
+    crashed = trial.fault is not None and trial.fault.kind == "crash" and attempt.stop_reason == "owner_lost"
+    phase = "" if attempt.phase is None else f", in the phase {attempt.phase}"
+    yield f"Attempt {number}: {'crashed' if crashed else attempt.state}{phase}"
+    for step in attempt.steps:
+        error = "" if step.error is None else f" ({type(step.error).__name__})"
+        yield f"  {step.name} {'replayed' if step.replayed else step.status}{error}"
+    yield from () if crashed else (f"  {hint}" for hint in attempt.hints)
 
 
 def stop_everywhere(
@@ -42,7 +54,7 @@ def stop_everywhere(
     conversation: str | None = None,
     **limits: Unpack[Limits],
 ) -> list[Trial]:
-    """Calls `scenario(trial)` once to find the agent's steps, and then once for each fault at each step.
+    """Calls `scenario(trial)` once with no fault, and then once for each fault at each step, checkpoint and move.
 
     The scenario, async or sync, sets up a fresh world, calls `trial.execute` or `trial.execute_sync`, and asserts.
     The first failure raises `TrialFailed`. `answer` replies to steps that await input; without it, every write is
@@ -80,7 +92,8 @@ async def _trials(scenario: Scenario, new_trial: Callable[[Fault | None], Trial]
             "The scenario ran no step. Call trial.execute(agent, ...) in it, with an agent whose calls are wrapped in "
             "fsm.model, fsm.read or fsm.write."
         )
-    faults = [fault for fault in Fault.all_at(steps) if only in (None, str(fault))]
+    every = [*Fault.all_at(steps), *Fault.all_after(first._injector.commits)]
+    faults = [fault for fault in every if only in (None, str(fault))]
     if not faults:
         raise ValueError(f"There is no fault {only!r}. Name one like 'crash during {steps[0]}'. The steps are {steps}.")
     return [first, *[await _try(scenario, new_trial(fault)) for fault in faults]]
@@ -98,7 +111,9 @@ async def _try(scenario: Scenario, trial: Trial) -> Trial:
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "Failed":  # pytest.fail and pytest.raises
             raise
-        raise TrialFailed(trial, f"{type(error).__name__}: {error}".removesuffix(": ")) from error
+        raise TrialFailed(
+            trial, "\n".join([f"{type(error).__name__}: {error}".removesuffix(": "), *getattr(error, "__notes__", ())])
+        ) from error
     if trial.fault and not trial._injector.struck:
         raise TrialFailed(trial, "That step never came. The scenario must take the same steps each time, from scratch.")
     return trial

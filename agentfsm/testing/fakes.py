@@ -3,14 +3,45 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any
 
-from agentfsm.extension import Backend, Signal, async_backend, drive, sync_backend
+from agentfsm import Observer, Record, Run, observe
+from agentfsm.extension import SYSTEM_CLOCK, Backend, Signal, StepView, async_backend, drive, sync_backend
 from agentfsm.machine.effects import Applied, Effect, NotApplied, Verdict
 
 
 class LostReply(ConnectionResetError):
     """The connection broke, and the caller can't tell whether its request arrived."""
+
+
+class _Watch(Observer):
+    """Notices that a hang won't be called: its own step is skipped, or a run that has skipped some step ends."""
+
+    def __init__(self, hang_id: int) -> None:
+        self.refused, self.why = Signal(), ""
+        self._hang_id = hang_id
+        self._is_awaited = False
+        """Until then, a run that ends may have been only a test's preparation."""
+
+    def begin_waiting(self) -> Signal:
+        self._is_awaited = True
+        return self.refused
+
+    def recorded(self, record: Record, step: StepView | None) -> None:
+        if step is not None and record.trigger == "skip":
+            function = step.option("function")
+            if id(getattr(function, "__self__", function)) == self._hang_id:
+                self._refuse(f"its step {step.name} was refused ({record.error or record.stop_reason}).")
+
+    def run_ended(self, run: Run) -> None:
+        outcome = run.outcome
+        if self._is_awaited and outcome is not None and any(step.status == "skipped" for step in outcome.steps):
+            self._refuse(f"a step was refused.\n{outcome}")
+
+    def _refuse(self, why: str) -> None:
+        self.why = self.why or why
+        self.refused.set()
 
 
 class Hang:
@@ -21,6 +52,8 @@ class Hang:
         """A cancel has reached a call."""
         self._entered, self._released = Signal(), Signal()
         self._value: Any = None
+        self._watch = _Watch(id(self))
+        self._stop_watching = weakref.finalize(self, observe(self._watch))
 
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return await self._hang(async_backend())
@@ -29,23 +62,34 @@ class Hang:
         """Blocks its thread, which no cancel can reach."""
         return drive(self._hang(sync_backend()))
 
-    async def entered(self) -> None:
-        """Waits until a call hangs."""
-        await self._wait_for_entry(async_backend())
+    async def entered(self, timeout: float = 30) -> None:
+        """Waits until a call hangs. Raises `AssertionError` if its step is refused, or after `timeout` real seconds."""
+        await self._wait_for_entry(async_backend(), timeout)
 
-    def entered_sync(self) -> None:
-        drive(self._wait_for_entry(sync_backend()))
+    def entered_sync(self, timeout: float = 30) -> None:
+        drive(self._wait_for_entry(sync_backend(), timeout))
 
     def release(self, value: Any = None) -> None:
         """From now on every call returns `value`."""
         self._value = value
         self._released.set()
 
-    async def _wait_for_entry(self, backend: Backend) -> None:
-        await backend.wait(self._entered)
+    async def _wait_for_entry(self, backend: Backend, timeout: float) -> None:
+        over = Signal()
+        self._entered.then(over.set)
+        self._watch.begin_waiting().then(over.set)
+        timer = SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + timeout, over.set)
+        try:
+            await backend.wait(over)
+        finally:
+            timer.cancel()
+        if not self._entered.done:
+            why = self._watch.why if self._watch.refused.done else f"{timeout:g} s have passed."
+            raise AssertionError(f"The hang was never entered: {why}")
 
     async def _hang(self, backend: Backend) -> Any:
         self._entered.set()
+        self._stop_watching()
         try:
             await backend.wait(self._released)
         except BaseException:

@@ -1,4 +1,4 @@
-"""Makes one fault strike one step of a real run."""
+"""Makes one fault strike a real run: at a step, or after a checkpoint or a move of its phases."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Fault:
     kind: Kind
     moment: Moment
     step: str
-    """Its name, and which call of that name it is: `refund#1`."""
+    """Its name, and which call of that name it is: `refund#1`. Or `checkpoint#1`, or `move verified#1`."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.moment} {self.step}"
@@ -49,6 +49,11 @@ class Fault:
     @staticmethod
     def all_at(steps: list[str]) -> list[Fault]:
         return [Fault(kind, moment, step) for step in steps for kind in get_args(Kind) for moment in get_args(Moment)]
+
+    @staticmethod
+    def all_after(commits: list[str]) -> list[Fault]:
+        """These have no reply to lose, and nothing runs during them."""
+        return [Fault(kind, "after", commit) for commit in commits for kind in get_args(Kind) if kind != "lost_reply"]
 
 
 async def wait_until(condition: Callable[[], object], backend: Backend, patience: float = 1.0) -> None:
@@ -63,6 +68,8 @@ async def wait_until(condition: Callable[[], object], backend: Backend, patience
 class Injector(Observer):
     def __init__(self, fault: Fault | None, clock: VirtualClock, witness: Witness) -> None:
         self.steps: list[str] = []
+        self.commits: list[str] = []
+        """The checkpoints and the moves."""
         self.struck = False
         self.survivor: Store | None = None
         """After a crash: the store as the dead process left it."""
@@ -70,16 +77,24 @@ class Injector(Observer):
         self._calls: Counter[str] = Counter()
         self._started: list[StepView] = []
         self._target: StepView | None = None
+        self._root: Run | None = None
+
+    def run_started(self, run: Run) -> None:
+        if self._target is None:
+            self._root = RunControl(run).root
+
+    def _numbered(self, name: str) -> str:
+        self._calls[name] += 1
+        return f"{name}#{self._calls[name]}"
 
     def wrap(self, step: StepView, function: Callable[..., Any]) -> Callable[..., Any]:
         with RunControl(step.run).lock:
-            self._calls[step.name] += 1
-            self.steps.append(f"{step.name}#{self._calls[step.name]}")
+            self.steps.append(self._numbered(step.name))
             self._started.append(step)
             fault = self._fault
             if fault is None or fault.step != self.steps[-1]:
                 return function
-            self._target = step
+            self._target, self._root = step, RunControl(step.run).root
             if fault.kind == "lost_reply" and fault.moment == "before":
                 return self._lose_request
             if fault.kind == "lost_reply" or fault.moment == "during":
@@ -94,6 +109,16 @@ class Injector(Observer):
 
     def recorded(self, record: Record, step: StepView | None) -> None:
         if self._target is not None and self._target.closed:
+            self._strike()
+        if record.machine == "phase":
+            self._after(f"move {record.trigger}")
+
+    def checkpointed(self, run: Run) -> None:
+        self._after("checkpoint")
+
+    def _after(self, commit: str) -> None:
+        self.commits.append(self._numbered(commit))
+        if self._fault is not None and self._fault.step == self.commits[-1]:
             self._strike()
 
     def _lose_request(self, *args: Any, **kwargs: Any) -> None:
@@ -143,10 +168,9 @@ class Injector(Observer):
                 return
 
     def _strike(self) -> None:
-        assert self._fault is not None and self._target is not None
+        assert self._fault is not None and self._root is not None
         if not self.struck:
-            self.struck = True
-            root = RunControl(self._target.run).root
+            self.struck, root = True, self._root
             if self._fault.kind != "lost_reply":
                 RunControl(root).post(partial(self._stop, root, self._fault.kind))
 

@@ -59,6 +59,9 @@ class Trial:
         self.answer: Any = None
         """What the last `execute` would have returned, or `None` if it would have raised."""
         self.outcomes: list[Outcome] = []
+        """One for each `execute`."""
+        self.attempts: list[Outcome] = []
+        """The same, and before a resume's outcome that of the attempt which crashed."""
         self.store: Store = MemoryStore(keeps_runs=True)
         self._limits, self._conversation = limits, conversation
         self._clock, self._witness = VirtualClock(), Witness()
@@ -113,6 +116,7 @@ class Trial:
             failure = None if isinstance(error, RunStopped) and error.outcome.run_id == run.id else error
         # What the fault made the run abandon is about to end, unless the user's code holds on.
         await wait_until(lambda: not (run.outcome and run.outcome.still_running), backend)
+        self.attempts += [run.outcome] if run.outcome else []
         return failure
 
 

@@ -19,7 +19,7 @@ _BUGS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
 class Witness(Observer):
     def __init__(self) -> None:
         self.bugs: list[Exception] = []
-        """Raised by writes. The run takes them for lost replies, and a scenario would pass without testing anything."""
+        """Raised by writes and lookups. The run takes them for a lack of news, so a scenario would pass regardless."""
         self.breaches: list[str] = []
         self._applied: dict[str | None, bool] = {}
         """By idempotency key, where it is certain."""
@@ -55,6 +55,10 @@ class Witness(Observer):
             if not step.interrupted and not isinstance(error, step.option("not_applied")):
                 self.bugs.append(error)
             raise
+
+    def lookup_failed(self, step: StepView, error: Exception) -> None:
+        error.add_note(f"This is from the lookup of {step.name}. One that can't tell should return None.")
+        self.bugs.append(error)
 
     def never_arrived(self, step: StepView) -> None:
         # An idempotent write is sent again by the runtime itself, unseen from here.

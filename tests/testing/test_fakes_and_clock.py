@@ -5,6 +5,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm.testing import FakeService, Hang, LostReply, VirtualClock
+from tests.runtime.kit import running
 
 
 async def outcome_of(run, agent, meanwhile):
@@ -79,3 +80,20 @@ def test_the_service_applies_a_write_and_loses_its_reply(honour_keys, applied):
     for key in ("k", None, None):
         service.apply("refund", key=key)
     assert len(service.applied) == applied
+
+
+@pytest.mark.parametrize("inside_a_step", [False, True])
+async def test_waiting_for_a_hang_fails_if_its_step_is_refused(inside_a_step):
+    hang = Hang()
+
+    async def ask():
+        await hang()
+
+    async with running(fsm.Run(max_turns=0), fsm.model(ask if inside_a_step else hang)):
+        with pytest.raises(AssertionError, match=r"never entered: .* was refused"):
+            await hang.entered()
+
+
+def test_waiting_for_a_hang_that_nothing_calls_times_out():
+    with pytest.raises(AssertionError, match=r"0\.01 s have passed"):
+        Hang().entered_sync(timeout=0.01)

@@ -306,3 +306,55 @@ def test_a_bug_inside_a_write_is_not_taken_for_a_lost_reply(make_agent):
 
     with pytest.raises(TrialFailed, match=r"With no fault:\s+AttributeError: .* no attribute 'apply'"):
         stop_everywhere(scenario)
+
+
+@pytest.mark.parametrize("checkpoint_first", [False, True])
+def test_a_checkpoint_that_comes_before_its_write_is_found(checkpoint_first):
+    def scenario(trial):
+        bank = FakeService()
+        refund = fsm.write(lambda: bank.apply("42", key=fsm.current_step().idempotency_key), reconcile=bank.lookup)
+
+        def agent():
+            run = fsm.current_run()
+            actions = [refund, lambda: run.checkpoint_sync("paid")]
+            for action in [] if run.restored else actions[:: -1 if checkpoint_first else 1]:
+                action()
+
+        assert trial.execute_sync(agent).state != "completed" or bank.applied == ["42"]
+
+    with pytest.raises(TrialFailed) if checkpoint_first else contextlib.nullcontext():
+        stop_everywhere(scenario, only="crash after checkpoint#1")
+
+
+def test_a_move_that_comes_before_its_write_is_found_and_every_attempt_is_listed():
+    table = fsm.Definition(states=["open", "paid"], initial="open", final="paid", rows=[fsm.Row("pay", "open", "paid")])
+
+    def scenario(trial):
+        bank = FakeService()
+
+        def agent():
+            run = fsm.current_run()
+            fsm.model(nothing, name="think")()
+            if run.phase == "open":
+                run.fire("pay")
+                fsm.write(bank.apply)("42")
+
+        assert trial.execute_sync(agent).state != "completed" or bank.applied, "no refund"
+
+    with pytest.raises(TrialFailed) as failure:
+        stop_everywhere(scenario, phases=table, only="crash after move pay#1")
+    assert str(failure.value).splitlines()[-6:-1] == [
+        "  Attempt 1: crashed, in the phase paid",
+        "    think succeeded",
+        "    apply skipped",
+        "  Attempt 2: completed, in the phase paid",
+        "    think succeeded",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lookup", "message"), [(lambda effect: effect.key, "AttributeError"), (lambda effect: True, "returned a bool")]
+)
+def test_a_broken_lookup_is_found(explore, lookup, message):
+    with pytest.raises(TrialFailed, match=f"(?s){message}.*the lookup of refund"):
+        explore(lambda bank: {"reconcile": lookup, "timeout": 10})

@@ -26,6 +26,12 @@ class Observer:
     def streamed(self, step: StepView, text: str) -> None:
         """A piece of text is on its way from a step's stream to the consumer."""
 
+    def checkpointed(self, run: Run) -> None:
+        """A checkpoint has been stored, and the agent has yet to go on."""
+
+    def lookup_failed(self, step: StepView, error: Exception) -> None:
+        """A write's lookup has raised this error, or has returned something that is no verdict."""
+
     def run_ended(self, run: Run) -> None:
         """Its outcome is ready."""
 

@@ -22,7 +22,7 @@ from agentfsm.machine.validation import nearest
 from agentfsm.runtime.api.callers import bound_to
 from agentfsm.runtime.api.review import checked_store
 from agentfsm.runtime.base.errors import ToolNotAllowed
-from agentfsm.runtime.base.journal import Listener
+from agentfsm.runtime.base.journal import Listener, tell
 from agentfsm.runtime.base.limits import Budget, Duration, ThreadChoice, count, seconds, text, thread_choice
 from agentfsm.runtime.base.phases import Phases
 from agentfsm.runtime.base.task import DetachedTask, current_task
@@ -315,6 +315,8 @@ class Run:
             results.append(saved)
             if saved and attempt.phases is not None:
                 attempt.phases.checkpointed(serialised)
+            if saved:
+                tell(attempt.observers, "checkpointed", self)
             if error is not None:
                 attempt.fail(error)
             done.set()

@@ -19,6 +19,7 @@ from agentfsm.machine.effects import Applied, Effect, EffectTrigger, NotApplied
 from agentfsm.machine.run import may_start
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.runtime.base.functions import function_name
+from agentfsm.runtime.base.journal import tell
 from agentfsm.runtime.base.task import STRAGGLERS, Errand
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.step import Step
@@ -58,7 +59,7 @@ class Reconciliation:
     ) -> None:
         """`is_intact` is given if the write's call can stand for the uncertain one, and says if it still can."""
         self._attempt, self._spec, self._call = write.attempt, write.spec, write.call
-        self._caller = write.caller_backend
+        self._write, self._caller = write, write.caller_backend
         self._effect = evolve(effect, status=EffectStatus.UNCERTAIN)
         self._store_time, self._is_intact = store_time, is_intact
 
@@ -78,10 +79,17 @@ class Reconciliation:
             return None if still_sending else (EffectTrigger.RULE_OUT, None)
         if answer is not None:
             mend = "Return fsm.Applied(result) or fsm.NotApplied()."
-            self._attempt.warn(f"the lookup {lookup.name} returned a {type(answer).__name__}. {mend}")
+            problem = f"the lookup {lookup.name} returned a {type(answer).__name__}. {mend}"
+            self._lookup_failed(problem, TypeError(problem))
         elif isinstance(lookup.error, Exception):
-            self._attempt.warn(f"the lookup {lookup.name} failed with {type(lookup.error).__name__}.")
+            self._lookup_failed(f"the lookup {lookup.name} failed with {type(lookup.error).__name__}.", lookup.error)
         return None
+
+    def _lookup_failed(self, problem: str, error: Exception) -> None:
+        self._attempt.warn(problem)
+        with self._attempt.lock:
+            if self._attempt.observers and not self._stopped:
+                tell(self._attempt.observers, "lookup_failed", self._write.view, error)
 
     async def _send_again(self, backend: Backend) -> Conclusion | None:
         spec, effect = self._spec, self._effect
