@@ -19,13 +19,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from attrs import evolve
 
 from agentfsm.concurrency.backends import Backend
-from agentfsm.concurrency.clock import Timer
-from agentfsm.concurrency.lock import Signal
+from agentfsm.concurrency.clock import Clock, Timer
+from agentfsm.concurrency.lock import RunLock, Signal
 from agentfsm.machine.definition import Actor, Definition, Row
 from agentfsm.machine.effects import UNRESOLVED, Effect
 from agentfsm.machine.engine import Edge, Machine, TransitionRefused
@@ -37,15 +37,38 @@ from agentfsm.machine.run import WORKING
 from agentfsm.machine.step import EffectStatus
 from agentfsm.machine.validation import nearest
 from agentfsm.runtime.base.errors import ToolNotAllowed
+from agentfsm.runtime.base.journal import Journal, JournalledRun
 from agentfsm.runtime.base.position import Change, Edit, OpenEffects, Place, Session, TrackedPosition
 from agentfsm.store.operations import NotResumable
 from agentfsm.store.protocol import Store
 
-if TYPE_CHECKING:
-    from agentfsm.runtime.base.core import AttemptCore
-
 _MOST_REFUSALS = 16
 """How many refused writes a move remembers."""
+
+
+class PhasedRun(JournalledRun, Protocol):
+    """The attempt whose phases these are."""
+
+    lock: RunLock
+    clock: Clock
+    journal: Journal
+    ended: Signal
+    unwinding: Signal | None
+
+    @property
+    def root(self) -> PhasedRun: ...
+
+    def notice_deadline(self) -> None: ...
+
+    def call_at(self, when: float, action: Callable[[], object]) -> Timer: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def keep_error(self, error: BaseException) -> None: ...
+
+    def report(self, message: str) -> None: ...
+
+    def revise_outcome(self) -> None: ...
 
 
 class Phases:
@@ -55,14 +78,14 @@ class Phases:
     _tools_seen: set[str] | None = None
 
     def __init__(
-        self, attempt: AttemptCore, definition: Definition, start: str | None, store: Store, conversation: str | None
+        self, attempt: PhasedRun, definition: Definition, start: str | None, store: Store, conversation: str | None
     ) -> None:
         self.definition = definition
         self._attempt, self._start = attempt, start
         self._machine = Machine(definition)
         self._is_shared = definition.lasts == "conversation" and conversation is not None
         place = Place(Timeline.id_of(conversation if self._is_shared else None, attempt.id), definition.name)
-        is_stored = self._is_shared or (store.keeps_runs and attempt.parent is None)
+        is_stored = self._is_shared or (store.keeps_runs and attempt.root is attempt)
         first = Position(phase=str(definition.initial), entered_at=time.time())
         self.position = TrackedPosition(first, place if is_stored else None, store, attempt.lock, self._catch_up)
         self.position.change(self._begin)
