@@ -24,6 +24,10 @@ CREATE INDEX agentfsm_effects_by_run ON agentfsm_effects (run_id);
 CREATE INDEX agentfsm_effects_by_holder ON agentfsm_effects (holder) WHERE holder <> run_id;
 CREATE INDEX agentfsm_effects_unresolved ON agentfsm_effects (sent_at) WHERE status IN ('in_flight', 'uncertain');
 CREATE TABLE agentfsm_timelines (id TEXT PRIMARY KEY, sequence BIGINT NOT NULL, sends TEXT NOT NULL);
+CREATE TABLE agentfsm_positions (
+    timeline_id TEXT, machine TEXT, finished BOOLEAN NOT NULL, value TEXT NOT NULL,
+    PRIMARY KEY (timeline_id, machine)
+);
 CREATE TABLE agentfsm_cancels (run_id TEXT PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL);
 
 INSERT INTO agentfsm_format VALUES (2);
