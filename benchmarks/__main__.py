@@ -4,8 +4,8 @@ import subprocess
 import sys
 from importlib import import_module
 
-ALL = ("speed", "paths", "stores", "frameworks", "soak", "kills", "fleet")
-NAMES = (*ALL, "ratios", "llama")
+ALL = ("speed", "paths", "stores", "frameworks", "ledgers", "soak", "kills", "fleet")
+NAMES = (*ALL, "ratios", "tau", "llama")
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
