@@ -22,8 +22,8 @@ Done = Callable[[Call, str], bool]
 """Given a recorded call and the text of the result that it has now got."""
 
 _TRIES = 5
-_WORDS_COMPARED = 120
-"""`AlreadyApplied` quotes only the start of a long result."""
+_TOLD = re.compile(r"(with other arguments,)? has already been applied")
+"""How `AlreadyApplied` tells of each earlier write."""
 _END = Reply("The recording ends here.")
 
 
@@ -121,26 +121,28 @@ class Recording:
         for made in given.calls:
             for call in left:
                 same = (call.name, call.arguments) == (made.name, made.arguments)
-                if same and made.result is not None and self._done(call, made.result):
+                if same and made.result is not None and self._is_done(call, made.result):
                     left.remove(call)
                     break
         return Reply(calls=tuple(left)) if left else None
 
+    def _is_done(self, call: Call, result: str) -> bool:
+        if result != call.result and (told := _TOLD.findall(result)):
+            return not all(told)
+        return self._done(call, result)
+
 
 def _holds_the_recorded_result(call: Call, result: str) -> bool:
-    """By its words, since a framework may quote it or wrap it, and `AlreadyApplied` tells of it in a sentence."""
-    if call.result is None or result == call.result:
+    """By its words, since a framework may quote it or wrap it."""
+    if call.result is None:
         return True
-    recorded, found = _words(call.result, _WORDS_COMPARED), _words(result)
-    if recorded.strip():
-        return recorded in found
-    return not found.strip() or " already been applied " in found
+    recorded, found = _words(call.result), _words(result)
+    return f" {recorded} " in f" {found} " if recorded else not found
 
 
-def _words(text: str, most: int | None = None) -> str:
+def _words(text: str) -> str:
     unescaped = re.sub(r"\\+u([0-9a-fA-F]{4})|\\+[nrt]", lambda m: chr(int(m[1] or "20", 16)), text)
-    words = [word for word in re.findall(r"\w+", unescaped.lower()) if word not in ("null", "none")]
-    return f" {' '.join(words[:most])} "
+    return " ".join(word for word in re.findall(r"\w+", unescaped.lower()) if word not in ("null", "none"))
 
 
 def _json(call: Call) -> str:

@@ -142,27 +142,40 @@ def test_a_stream_is_refused():
         Recording(CHAT).openai_reply(messages=CHAT[:2], stream=True)
 
 
-@pytest.mark.parametrize("value", [{"id": 1, "to": "Zoë\n42"}, '{"id": 1, "to": "Zoë"}', None, "row " * 2000], ids=type)
-def test_being_told_that_a_write_has_happened_is_its_result(value):
-    refund = fsm.write(lambda order: value, name="refund")
-    recording = Recording([user("Go"), asks("1"), answer(value), says("Done.")])
+@pytest.mark.parametrize(
+    ("recorded", "result", "done"),
+    [
+        ({"id": 1, "to": "Zoë\n42"}, json.dumps({"result": json.dumps({"id": 1, "to": "Zoë\n42"})}), True),
+        ("paid", "unpaid", False),
+        (None, "None", True),
+        (None, "Timed out.", False),
+    ],
+)
+def test_a_call_is_done_when_its_result_holds_the_recorded_one(recorded, result, done):
+    recording = Recording([user("Go"), asks("1"), answer(recorded), says("Done.")])
+    assert (recording.reply([user("Go"), asks("1"), answer(result)]).text == "Done.") is done
+
+
+@pytest.mark.parametrize(("order", "done"), [("1", True), ("2", False)])
+def test_a_call_is_done_when_it_is_told_that_it_has_happened_and_not_another(order, done):
+    refund, undo = fsm.write(lambda order: "paid", name="refund"), fsm.write(lambda: None, name="undo")
 
     def stopped():
         refund("1")
+        undo()
         fsm.current_run().cancel()
 
-    def reworded():
+    def again():
         with pytest.raises(fsm.AlreadyApplied) as told:
-            refund("one")
+            refund(order)
         return str(told.value)
 
     with fsm.open_store(":memory:") as store:
         with pytest.raises(fsm.RunCancelled):
             fsm.Run(conversation="chat", store=store).execute_sync(stopped)
-        told = fsm.Run(conversation="chat", store=store).execute_sync(reworded)
-    assert recording.reply([user("Go"), asks("1"), answer(told)]).text == "Done."
-    other = Recording([user("Go"), asks("1"), answer("another receipt"), says("Done.")])
-    assert other.reply([user("Go"), asks("1"), answer(told)]).calls
+        told = fsm.Run(conversation="chat", store=store).execute_sync(again)
+    recording = Recording([user("Go"), asks(order), answer("paid"), says("Done.")])
+    assert (recording.reply([user("Go"), asks(order), answer(told)]).text == "Done.") is done
 
 
 def transport(reply):
