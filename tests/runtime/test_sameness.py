@@ -6,7 +6,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
-from functools import partial, reduce
+from functools import partial, reduce, wraps
 from types import MethodType
 from xml.etree import ElementTree
 
@@ -95,11 +95,22 @@ def closure(name, send):
     return fsm.write(credit)
 
 
+def decorated(function, *first):
+    @wraps(function)
+    async def wrapper(*args):
+        return await function(*first, *args)
+
+    return fsm.write(wrapper, name="credit")
+
+
 TOOLS = {
     "method": lambda name, send: Account(name, send).credit,
     "bound method": lambda name, send: fsm.write(Account(name, send).plain),
     "partial": lambda name, send: fsm.write(partial(send, name)),
     "closure": closure,
+    "decorated method": lambda name, send: decorated(Account(name, send).plain),
+    "decorated partial": lambda name, send: decorated(partial(send, name)),
+    "decorator's own argument": lambda name, send: decorated(lambda *args: send(*args), name),
 }
 
 
@@ -155,6 +166,15 @@ class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
 
+@dataclass
+class Credit:
+    amount: object
+
+
+class Debit(Credit):
+    pass
+
+
 class Private:
     def __init__(self, value):
         self._value, self._lock = value, threading.Lock()
@@ -198,6 +218,8 @@ NOT_THE_SAME = {
     "other private data": (lambda: Private(1), lambda: Private(2)),
     "other nested data": (lambda: Private(Private("a")), lambda: Private(Private("b"))),
     "other context objects": (lambda: Injected("alice"), lambda: Injected("bob")),
+    "other classes": (lambda: Credit(5), lambda: Debit(5)),
+    "other nested classes": (lambda: [Credit(Credit(5))], lambda: [Credit(Debit(5))]),
     "files": (lambda: io.BytesIO(b"a"),) * 2,
     "generators": (lambda: (each for each in "a"),) * 2,
     "hidden state": (lambda: ElementTree.fromstring("<a/>"),) * 2,

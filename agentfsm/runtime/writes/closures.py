@@ -12,7 +12,13 @@ from enum import Enum
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from agentfsm.runtime.writes.readable import attributes, captured_by, digest_of_data, target_digest
+from agentfsm.runtime.writes.readable import (
+    attributes,
+    captured_by,
+    captured_by_decorators,
+    digest_of_data,
+    target_digest,
+)
 
 _MOST_REMEMBERED = 256
 _ONLY_OURS = 2
@@ -32,12 +38,15 @@ _first_seen: dict[int, tuple[Any, Closure]] = {}
 
 
 def closure_of(function: Any) -> Closure:
-    if not inspect.isfunction(function) or not (values := captured_by(function)):
+    if not inspect.isfunction(function):
         return Closure([], "")
     if function not in _closures:
-        parts = [_as_first_seen(value) for value in values]
-        texts_now = labels_of(values)  # An object that has been given another text may stand for another customer.
-        _closures[function] = Closure([part.labels for part in parts], digest_of_data([parts, texts_now]))
+        own, around = captured_by(function), captured_by_decorators(function)
+        # A decorator's objects give no labels: a tracer's may hold an id that is new in each process.
+        labels = [_as_first_seen(value).labels for value in own] + [each for each in around if isinstance(each, str)]
+        parts = [_as_first_seen(value) for value in own + around]
+        texts_now = labels_of(own + around)  # An object that has been given another text may be another customer.
+        _closures[function] = Closure(labels, digest_of_data([parts, texts_now]) if parts else "")
         _forget_unused()
     return _closures[function]
 

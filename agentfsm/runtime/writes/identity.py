@@ -24,6 +24,7 @@ from agentfsm.runtime.writes.readable import (
     digest,
     digest_of_data,
     equal_to_nothing,
+    record_classes,
     target_digest,
 )
 
@@ -32,16 +33,17 @@ class Identity(NamedTuple):
     function: str
     digest: str
     target: str
+    """A digest of the objects that it acts on. If its arguments hold records, a slash and their classes' follow."""
 
     def may_settle(self, effect: Effect) -> bool:
         """Whether this function's lookup or compensation speaks for that write."""
         return effect.function in ("", self.function)
 
     def acts_on_the_same(self, effect: Effect) -> bool:
-        return self.may_settle(effect) and effect.target == self.target
+        return self.may_settle(effect) and effect.target.partition("/")[0] == self.target.partition("/")[0]
 
     def is_same(self, effect: Effect) -> bool:
-        return effect.digest == self.digest and self.acts_on_the_same(effect)
+        return effect.digest == self.digest and effect.target == self.target and self.may_settle(effect)
 
 
 class WriteTool:
@@ -79,7 +81,11 @@ class WriteTool:
     def identify(self, arguments: Arguments) -> Identity:
         objects = self._objects + arguments.objects
         target = target_digest([self._closure, objects]) if objects else self._closure
-        return Identity(self._function, self.digest_of(arguments) or equal_to_nothing(), target)
+        try:
+            of_arguments, classes = digest(self._label, arguments.chosen), record_classes(arguments.chosen)
+        except (Unreadable, RecursionError):
+            return Identity(self._function, equal_to_nothing(), target)
+        return Identity(self._function, of_arguments, f"{target}/{digest_of_data(classes)}" if classes else target)
 
     def subject_of(self, arguments: Arguments) -> Any:
         if self.spec.subject is None:

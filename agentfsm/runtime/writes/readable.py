@@ -11,10 +11,13 @@ import json
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 from typing import Any
+
+import attrs
 
 from agentfsm.machine.codec import is_pydantic, to_data
 
@@ -137,14 +140,38 @@ def attributes(value: Any) -> dict[str, Any] | None:
 
 
 def captured_by(function: Any) -> list[Any]:
-    """The object that a method is bound to, or the values of a closure's variables."""
-    if inspect.ismethod(function):
-        return [function.__self__]
+    """What the function behind any decorators was given: a partial's arguments, a method's object or a closure's."""
+    if not inspect.ismethod(function):
+        function = inspect.unwrap(function, stop=inspect.ismethod)
+    if isinstance(function, partial):
+        return [*function.args, *captured_by(function.func)]
+    return [function.__self__] if inspect.ismethod(function) else _variables_of(function)
+
+
+def captured_by_decorators(function: Any) -> list[Any]:
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        return []
+    return [each for each in _variables_of(function) if each is not inner] + captured_by_decorators(inner)
+
+
+def _variables_of(function: Any) -> list[Any]:
     values = []
-    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+    for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
     return values
+
+
+def record_classes(value: Any) -> list[str]:
+    """The classes of the records in a readable value. `canonical` keeps only their fields, which two may share."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        return [name for each in value if type(each) not in (str, int) for name in record_classes(each)]
+    if is_pydantic(cls := type(value)):
+        return [cls.__qualname__, *record_classes(dict(value))]
+    return [cls.__qualname__, *record_classes(attributes(value))] if is_dataclass(cls) or attrs.has(cls) else []
 
 
 def canonical(value: Any) -> Any:
