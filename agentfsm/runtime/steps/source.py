@@ -39,12 +39,12 @@ def _is_stream_type(cls: type, kind: StepKind) -> bool:
     def defines(*names: str) -> bool:
         return any(isroutine(getattr(cls, name, None)) for name in names)
 
-    if issubclass(cls, (io.StringIO, io.BytesIO)):  # They hold all of their data already.
-        return False
-    # A cursor that a write returns is its result; only a generator has yet to do the work.
     if hasattr(cls, "gi_frame") or hasattr(cls, "ag_frame"):
         return True
-    if kind is not StepKind.WRITE and defines("__next__", "__aiter__"):
+    # A cursor or a file that a tool returns is its result, which the agent may keep and use in any way.
+    if kind is StepKind.MODEL and defines("__next__") and not issubclass(cls, (io.StringIO, io.BytesIO)):
+        return True
+    if kind is not StepKind.WRITE and defines("__aiter__"):
         return True
     # A response or a client can be used without `with`, and so may never be entered.
     return defines("__enter__", "__aenter__") and not defines("close", "aclose") and not issubclass(cls, os.PathLike)

@@ -139,7 +139,7 @@ class Stream:
     def _wrapped(self, value: Any) -> Any:
         if value is self._target:
             return self
-        return Stream(self._consumer, value) if is_stream(value, StepKind.READ) else value
+        return Stream(self._consumer, value) if is_stream(value, StepKind.MODEL) else value
 
     def _request(self, move: Move, call: Callable[[], Any], unwinding: bool) -> Request:
         # Only the step's own stream begins and ends the step; one that was got from it just yields chunks.
