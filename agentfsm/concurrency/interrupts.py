@@ -11,6 +11,7 @@ setting an exception, and take it back if that thread is no longer where it was.
 
 from __future__ import annotations
 
+import dis
 import signal
 import sys
 import threading
@@ -70,7 +71,7 @@ def hang_up(call: Call, error: type[BaseException], *, also_asleep: bool = False
     def tried() -> bool:
         if (top := call.top_frame()) is None:
             return False
-        waiting = _sockets_waited_on(top) or (also_asleep and "sleep" in top.f_code.co_names)
+        waiting = _sockets_waited_on(top) or (also_asleep and _is_asleep(top))
         return bool(waiting) and _raise_in(call, top, error)
 
     _keep_trying(call, tried)
@@ -170,3 +171,10 @@ def _sockets_waited_on(top: FrameType) -> list[Any]:
     variables = top.f_locals
     nearby = [*variables.values(), *getattr(variables.get("self"), "__dict__", {}).values()]
     return [each for each in nearby if issubclass(type(each), sys.modules["socket"].socket)]
+
+
+def _is_asleep(top: FrameType) -> bool:
+    """Whether the line that the frame is on names `sleep`."""
+    line, code = top.f_lineno, top.f_code
+    sleeps = (each for each in dis.get_instructions(code) if each.argval == "sleep")
+    return "sleep" in code.co_names and any(each.positions and each.positions.lineno == line for each in sleeps)

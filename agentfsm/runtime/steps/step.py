@@ -343,7 +343,7 @@ class Step(DetachedTask):
             self.source.wake()
 
     def hang_up(self, scope: Scope) -> None:
-        hang_up(scope, Refused, also_asleep=self.spec.kind is _MODEL)
+        hang_up(scope, Refused, also_asleep=self.spec.kind is not _WRITE)
 
     # Ending
 
