@@ -4,6 +4,7 @@ from agentfsm.machine.definition import Definition, Row
 from agentfsm.machine.effects import EFFECT, Applied, Effect, NotApplied
 from agentfsm.machine.engine import Machine, TransitionRefused
 from agentfsm.machine.offer import Offer
+from agentfsm.machine.questions import QUESTION, Question, QuestionStatus
 from agentfsm.machine.records import Outcome, Record, StepRecord, Usage
 from agentfsm.machine.run import RUN, RunMachine, RunState
 from agentfsm.machine.shutdown import SHUTDOWN
@@ -15,8 +16,9 @@ from agentfsm.runtime.api.context import current_run, current_step
 from agentfsm.runtime.api.decorators import model, read, write
 from agentfsm.runtime.api.observers import Observer
 from agentfsm.runtime.api.processes import run_process, run_process_sync
+from agentfsm.runtime.api.questions import answer, pause, questions
 from agentfsm.runtime.api.review import cancel, resolve, uncertain
-from agentfsm.runtime.api.run import Question, Run
+from agentfsm.runtime.api.run import Run
 from agentfsm.runtime.api.supervisor import ConversationBusy, Supervisor, SupervisorClosed
 from agentfsm.runtime.base.environment import observe
 from agentfsm.runtime.base.errors import (
@@ -29,6 +31,7 @@ from agentfsm.runtime.base.errors import (
     NotApproved,
     Refused,
     RunCancelled,
+    RunPaused,
     RunStopped,
     RunTimedOut,
     StepError,
@@ -43,6 +46,7 @@ from agentfsm.store.protocol import Store, StoreError
 
 __all__ = [
     "EFFECT",
+    "QUESTION",
     "RUN",
     "SHUTDOWN",
     "STEP",
@@ -69,6 +73,7 @@ __all__ = [
     "Offer",
     "Outcome",
     "Question",
+    "QuestionStatus",
     "Record",
     "Refused",
     "Row",
@@ -76,6 +81,7 @@ __all__ = [
     "RunCancelled",
     "RunExists",
     "RunMachine",
+    "RunPaused",
     "RunState",
     "RunStopped",
     "RunTimedOut",
@@ -91,12 +97,15 @@ __all__ = [
     "TransitionRefused",
     "UncountedUsage",
     "Usage",
+    "answer",
     "cancel",
     "current_run",
     "current_step",
     "model",
     "observe",
     "open_store",
+    "pause",
+    "questions",
     "read",
     "resolve",
     "run_process",

@@ -9,6 +9,7 @@ from attrs import field, frozen
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.engine import Edge
+from agentfsm.machine.questions import Question
 from agentfsm.machine.run import RunState
 from agentfsm.machine.step import EffectStatus, StepKind, StepStatus
 from agentfsm.machine.text import printable
@@ -100,6 +101,7 @@ class StepRecord:
 WHY_IT_ENDED = {
     "finish": "The agent returned.",
     "stop": "It was asked to stop.",
+    "pause": "It was paused.",
     "cancel": "It was cancelled.",
     "deadline": "It reached its deadline.",
     "max_turns": "It used all of its turns.",
@@ -125,6 +127,8 @@ class Outcome:
     uncertain: tuple[Effect, ...] = ()
     not_asked_again: tuple[Effect, ...] = ()
     """Writes that an earlier attempt made after its last checkpoint, and that this resume never asked for."""
+    questions: tuple[Question, ...] = ()
+    """The stored questions that it was waiting on. A resume is given their answers."""
     still_running: tuple[str, ...] = ()
     """The names of the steps, cleanups or agent that would not stop."""
     turns: int = 0
@@ -150,6 +154,7 @@ class Outcome:
         for effect in self.uncertain:
             key = effect.idempotency_key
             lines.append(f"  May have happened: {effect.title}, key {key}{raised.get(key, '')}")
+        lines += [f"  Awaits an answer: {question.title}, id {question.id}" for question in self.questions]
         if self.not_asked_again:
             titles = _listed([effect.title for effect in self.not_asked_again])
             lines.append(f"  Happened before this resume, and not asked for again: {titles}")

@@ -30,6 +30,7 @@ class RunState(StrEnum):
     STOPPING = "stopping"
     CLOSING = "closing"
     COMPLETED = "completed"
+    PAUSED = "paused"
     CANCELLED = "cancelled"
     TIMED_OUT = "timed_out"
     MAX_TURNS = "max_turns"
@@ -40,8 +41,8 @@ class RunState(StrEnum):
 
 WORKING = ("ready", "calling_model", "running_tools")
 LIVE = (*WORKING, "reconciling")
-ENDS = ("completed", "cancelled", "timed_out", "max_turns", "over_budget", "failed", "effect_uncertain")
-GRACEFUL_STOPS = ("stop", "max_turns", "budget")
+ENDS = ("completed", "paused", "cancelled", "timed_out", "max_turns", "over_budget", "failed", "effect_uncertain")
+GRACEFUL_STOPS = ("stop", "pause", "max_turns", "budget")
 HARD_STOPS = ("cancel", "deadline", "fail", "escalate")
 _REASONS = frozenset((*GRACEFUL_STOPS, *HARD_STOPS, "finish"))
 
@@ -116,6 +117,7 @@ RUN = Definition(
         **{guard.__name__: guard for guard in (may_start, turns_left, budget_left, tool_budget_left)},
         **{guard.__name__: guard for guard in (idle, no_tools, no_lookup_open, effects_unknown, resumable)},
         "by_finish": _stopped_by("finish", "stop"),
+        "by_pause": _stopped_by("pause"),
         "by_cancel": _stopped_by("cancel"),
         "by_deadline": _stopped_by("deadline"),
         "by_max_turns": _stopped_by("max_turns"),
@@ -134,6 +136,7 @@ RUN = Definition(
         Row("reconciled", "reconciling", "running_tools", guards="no_lookup_open", by=_RUNTIME),
         Row("escalate", ("reconciling", "draining"), "stopping", by=_RUNTIME, path="stop"),
         Row("stop", LIVE, "draining", by=(_CALLER, _AGENT), path="stop"),
+        Row("pause", LIVE, "draining", by=(_CALLER, _AGENT, _RUNTIME), path="stop"),
         Row("max_turns", LIVE, "draining", by=_RUNTIME, path="stop"),
         Row("budget", LIVE, "draining", by=_RUNTIME, path="stop"),
         Row("cancel", (*LIVE, "draining"), "stopping", by=(_CALLER, _AGENT), path="stop"),
@@ -146,6 +149,7 @@ RUN = Definition(
         Row("quiesced", "stopping", "closing", guards="idle", by=_RUNTIME),
         Row("settle", "closing", "effect_uncertain", guards="effects_unknown", by=_RUNTIME),
         Row("settle", "closing", "completed", guards="by_finish", by=_RUNTIME, path="normal"),
+        Row("settle", "closing", "paused", guards="by_pause", by=_RUNTIME),
         Row("settle", "closing", "cancelled", guards="by_cancel", by=_RUNTIME),
         Row("settle", "closing", "timed_out", guards="by_deadline", by=_RUNTIME),
         Row("settle", "closing", "max_turns", guards="by_max_turns", by=_RUNTIME),

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +20,7 @@ from attrs import evolve
 from agentfsm.machine.effects import UNRESOLVED, Effect
 from agentfsm.machine.ledger import LAPSE, Reader, Timeline, is_needed
 from agentfsm.machine.position import Position, waits_for
+from agentfsm.machine.questions import Question, QuestionStatus
 from agentfsm.machine.records import Record
 from agentfsm.machine.step import EffectStatus
 from agentfsm.store.operations import in_doubt
@@ -86,6 +87,7 @@ class MemoryStore(Store):
         self._checkpoints: dict[str, str] = {}
         # Each journal is a chain of (earlier batches, batch), which an undo can put back without a copy.
         self._journals: dict[str, tuple[Any, tuple[Record, ...]]] = {}
+        self._questions: dict[str, Question] = {}
         self._cancels: dict[str, tuple[bool, float]] = {}
         self._cancelled = threading.Event()
         self._readers: dict[str, dict[str, Reader]] = {}
@@ -209,6 +211,8 @@ class _Transaction:
         for run_id in run_ids:
             for table in (store._runs, store._checkpoints, store._journals):
                 self._set(table, run_id, None)
+        for question in self._questions(lambda question: question.run_id in run_ids):
+            self._set(store._questions, question.id, None)
 
     def put_run(self, run: StoredRun) -> None:
         self._set(self._store._runs, run.id, run)
@@ -292,13 +296,40 @@ class _Transaction:
     def put_position(self, timeline_id: str, machine: str, position: Position) -> None:
         self._set(self._store._positions, timeline_id, self.positions(timeline_id) | {machine: position})
 
+    def _questions(self, test: Callable[[Question], bool]) -> list[Question]:
+        return sorted(filter(test, self._store._questions.values()), key=attrgetter("asked_at", "id"))
+
+    def question(self, question_id: str) -> Question | None:
+        return self._store._questions.get(question_id)
+
+    def questions_of(self, run_id: str) -> list[Question]:
+        unspent = (QuestionStatus.OPEN, QuestionStatus.ANSWERED)
+        return self._questions(lambda each: each.run_id == run_id and each.status in unspent)
+
+    def open_questions(self, conversation: str | None = None) -> list[Question]:
+        return self._questions(
+            lambda each: each.status is QuestionStatus.OPEN and conversation in (None, each.conversation)
+        )
+
+    def decided_questions(self, question_ids: Sequence[str]) -> list[Question]:
+        return [each for each in map(self.question, question_ids) if each and each.status is not QuestionStatus.OPEN]
+
+    def put_question(self, question: Question) -> None:
+        self._set(self._store._questions, question.id, question)
+
+    def announce(self) -> None:
+        self._store._cancelled.set()
+
+    def pauses(self, run_ids: Sequence[str]) -> list[str]:
+        return [run.id for run in map(self.run, run_ids) if run and run.pause_asked]
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         requests = self._store._cancels
         return {run_id: requests[run_id][0] for run_id in run_ids if run_id in requests}
 
     def put_cancel(self, run_id: str, *, resumable: bool) -> None:
         self._set(self._store._cancels, run_id, (resumable and self.cancels([run_id]).get(run_id, True), self.now))
-        self._store._cancelled.set()
+        self.announce()
 
     def drop_cancel(self, run_id: str) -> None:
         self._set(self._store._cancels, run_id, None)

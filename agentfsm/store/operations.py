@@ -13,6 +13,7 @@ from agentfsm.machine.ledger import Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.run import ENDS, RunMachine
 from agentfsm.machine.step import OPEN_STATUSES, EffectStatus, StepKind, StepMachine
+from agentfsm.store import questions
 from agentfsm.store.protocol import StoredRun, Transaction
 
 LEASE = 5.0
@@ -64,6 +65,8 @@ def create(tx: Transaction, run: StoredRun) -> StoredRun:
     stored = tx.run(run.id)
     if stored is not None and stored.owner != run.owner:
         raise RunExists(f"The store already has a run {run.id!r}. Give this one another id, or use Run.resume.")
+    if run.conversation is not None:  # Before the timeline is read, since a live run locks itself and then that.
+        questions.supersede(tx, run.conversation)
     began = 0 if run.conversation is None else tx.timeline(Timeline.id_of(run.conversation, run.id)).sequence
     run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, began=began, updated_at=tx.now)
     tx.put_run(run)
@@ -106,7 +109,9 @@ def release(tx: Transaction, run: StoredRun) -> StoredRun:
     if resumable is not None:
         tx.drop_cancel(run.id)
     run = evolve(run, owner=None, lease_until=0.0, final=run.final or resumable is False, updated_at=tx.now)
-    tx.put_run(run)
+    tx.put_run(run := evolve(run, pause_asked=False))
+    if not is_resumable(run):
+        questions.close_all(tx, run.id)
     return run
 
 
@@ -186,7 +191,19 @@ def request_cancel(tx: Transaction, run_id: str, *, resumable: bool) -> StoredRu
         tx.put_cancel(run_id, resumable=resumable)
     elif not resumable and is_resumable(run):
         tx.put_run(run := evolve(run, final=True, updated_at=tx.now))
+    if not resumable:
+        questions.close_all(tx, run_id)
     return run
+
+
+def request_pause(tx: Transaction, run_id: str) -> bool:
+    """Whether the run has a live owner to ask."""
+    run = tx.run(run_id)
+    if run is None or run.owner is None or has_lapsed(run, tx.now):
+        return False
+    tx.put_run(evolve(run, pause_asked=True))
+    tx.announce()
+    return True
 
 
 def uncertain_of(tx: Transaction, run_id: str) -> list[Effect]:

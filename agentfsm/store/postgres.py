@@ -105,8 +105,7 @@ class _Transaction(SqlTransaction):
         self._runs.add(run_id)
         return rows
 
-    def put_cancel(self, run_id: str, *, resumable: bool) -> None:
-        super().put_cancel(run_id, resumable=resumable)
+    def announce(self) -> None:
         self.execute(f"NOTIFY {_CHANNEL}")
 
 

@@ -11,6 +11,7 @@ from attrs import frozen
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import Reader, Timeline
 from agentfsm.machine.position import Position
+from agentfsm.machine.questions import Question
 from agentfsm.machine.records import Record, Usage
 
 
@@ -46,6 +47,8 @@ class StoredRun:
     phase: str | None = None
     final: bool = False
     """A cancel has ruled out a resume."""
+    pause_asked: bool = False
+    """Another process has asked its owner to pause it."""
     spending: Spending = Spending()
     attempt: int = 1
     owner: str | None = None
@@ -84,7 +87,7 @@ class Transaction(Protocol):
         """One page, by id, of the runs that have not changed since `before`."""
 
     def drop_runs(self, run_ids: Sequence[str]) -> None:
-        """With their checkpoints and journals."""
+        """With their checkpoints, journals and questions."""
 
     def put_run(self, run: StoredRun) -> None: ...
 
@@ -135,6 +138,25 @@ class Transaction(Protocol):
         """By the name of their machine. To change one, first read its conversation's timeline, or else its run."""
 
     def put_position(self, timeline_id: str, machine: str, position: Position) -> None: ...
+    def question(self, question_id: str) -> Question | None:
+        """Reading a question, here or below, keeps no writer from it. Reading its run does."""
+
+    def questions_of(self, run_id: str) -> list[Question]:
+        """Those that are open or answered, the oldest first."""
+
+    def open_questions(self, conversation: str | None = None) -> list[Question]:
+        """All, or one conversation's, the oldest first."""
+
+    def decided_questions(self, question_ids: Sequence[str]) -> list[Question]:
+        """Those of them that are no longer open."""
+
+    def put_question(self, question: Question) -> None: ...
+
+    def announce(self) -> None:
+        """Has `await_cancels` return in every process, once this transaction has committed."""
+
+    def pauses(self, run_ids: Sequence[str]) -> list[str]:
+        """Those of the runs that have `pause_asked`."""
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
@@ -174,7 +196,7 @@ class Store(Protocol):
         return
 
     def await_cancels(self, timeout: float) -> bool:
-        """Blocks until `cancels` is worth reading again (true), or for at most `timeout` seconds (false)."""
+        """Blocks until cancels, pauses and answers are worth reading again (true), or for `timeout` seconds (false)."""
 
     def close(self) -> None: ...
 

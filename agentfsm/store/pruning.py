@@ -57,9 +57,12 @@ def _prune_runs(before: float, tx: Transaction, after: str) -> tuple[int, str | 
 
 
 def _is_held(tx: Transaction, run: StoredRun, before: float) -> bool:
-    """A run stays with each write that is recent, unresolved or still lost, so that a reviewer can read its story."""
+    """A run stays with each write that is recent, unresolved or still lost, so that a reviewer can read its story.
+
+    It also stays while it has a question that is open, or an answer that it has yet to act on.
+    """
     later = [Reader.beginning_at(tx.now)]
-    return any(
+    return bool(tx.questions_of(run.id)) or any(
         effect.updated_at >= before or (is_needed(effect, later, tx.now) and not bars_another(effect, tx.now))
         for effect in tx.effects_of(run.id)
     )

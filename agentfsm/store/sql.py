@@ -16,6 +16,7 @@ from attrs import asdict, fields_dict
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import Send, Timeline
 from agentfsm.machine.position import Move, OpenWrite, Position
+from agentfsm.machine.questions import Question, QuestionStatus
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.store.protocol import Spending, StoredRun, StoreError
@@ -37,8 +38,8 @@ CREATE TABLE agentfsm_format (version INTEGER NOT NULL);
 INSERT INTO agentfsm_format VALUES ({FORMAT});
 CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
-    final BOOLEAN NOT NULL, spending TEXT NOT NULL, attempt BIGINT NOT NULL, owner {{name}},
-    lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
+    final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL DEFAULT FALSE, spending TEXT NOT NULL,
+    attempt BIGINT NOT NULL, owner {{name}}, lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
     created_at FLOAT NOT NULL, began BIGINT NOT NULL, updated_at FLOAT NOT NULL
 );
 CREATE INDEX agentfsm_runs_by_age ON agentfsm_runs (created_at);
@@ -63,6 +64,13 @@ CREATE TABLE agentfsm_positions (
     timeline_id {{name}}, machine {{name}}, finished BOOLEAN NOT NULL, value TEXT NOT NULL,
     PRIMARY KEY (timeline_id, machine)
 );
+CREATE TABLE agentfsm_questions (
+    id {{name}} PRIMARY KEY, step_id TEXT NOT NULL, name TEXT NOT NULL, approval BOOLEAN NOT NULL,
+    content TEXT NOT NULL, run_id {{name}} NOT NULL, conversation TEXT, subject TEXT NOT NULL, details TEXT NOT NULL,
+    call_id TEXT, digest TEXT NOT NULL, status TEXT NOT NULL, asked_at FLOAT NOT NULL, answer TEXT, reason TEXT
+);
+CREATE INDEX agentfsm_questions_by_run ON agentfsm_questions (run_id);
+CREATE INDEX agentfsm_questions_open ON agentfsm_questions (conversation) WHERE status = 'open';
 CREATE TABLE agentfsm_cancels (run_id {{name}} PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL)
 """
 
@@ -70,11 +78,11 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Table:
-    """The statements for a table with a column for each field of an attrs class. The first is its key."""
+    """The statements for a table with a column for each field of an attrs class. `key` names the primary key, by default the first."""
 
-    def __init__(self, name: str, cls: type[Any]) -> None:
+    def __init__(self, name: str, cls: type[Any], key: str | None = None) -> None:
         self.name = name
-        self.columns = key, *others = tuple(fields_dict(cls))
+        self.columns = key, *others = tuple(sorted(fields_dict(cls), key=lambda column: column != key))
         self._places = {column: place for place, column in enumerate(self.columns)}
         self.values = attrgetter(*self.columns)
         self.select = f"SELECT {', '.join(self.columns)} FROM {name}"
@@ -101,6 +109,8 @@ def _update(table: _Table, changed: tuple[bool, ...]) -> str:
 _RUNS = _Table("agentfsm_runs", StoredRun)
 _EFFECTS = _Table("agentfsm_effects", Effect)
 _TIMELINES = _Table("agentfsm_timelines", Timeline)
+_QUESTIONS = _Table("agentfsm_questions", Question, key="id")
+_QUESTION_DATA = ("content", "subject", "details")
 _RECORD_FIELDS = tuple(fields_dict(Record))
 _record_values = attrgetter(*_RECORD_FIELDS)
 _SPENDING_FIELDS = tuple(name for name in fields_dict(Spending) if name != "usage")
@@ -112,7 +122,7 @@ def _run(row: Sequence[Any]) -> StoredRun:
     spent = json.loads(data["spending"])
     usage = Usage(*spent[len(_SPENDING_FIELDS) :])
     data["spending"] = Spending(**dict(zip(_SPENDING_FIELDS, spent, strict=False)), usage=usage)
-    data["final"] = bool(data["final"])
+    data.update(final=bool(data["final"]), pause_asked=bool(data["pause_asked"]))
     return StoredRun(**data)
 
 
@@ -165,6 +175,13 @@ def _position(row: Sequence[Any]) -> tuple[str, Position]:
     data["open_writes"] = tuple([OpenWrite(*write) for write in data["open_writes"]])
     data["trail"] = tuple([Move(*move)._replace(refused=tuple(move[-1])) for move in data["trail"]])
     return row[0], Position(**data | {name: tuple(data[name]) for name in ("counted", "writer")})
+
+
+def _question(row: Sequence[Any]) -> Question:
+    data = _QUESTIONS.named(row)
+    data.update({name: json.loads(data[name]) for name in _QUESTION_DATA})
+    data.update(approval=bool(data["approval"]), status=QuestionStatus(data["status"]))
+    return Question(**data)
 
 
 def _batch(row: Sequence[Any]) -> list[Record]:
@@ -304,7 +321,12 @@ class SqlTransaction(ABC):
         return self._decoded(_run, self.execute(query, (after_id, before, limit)))
 
     def drop_runs(self, run_ids: Sequence[str]) -> None:
-        for table, column in (("runs", "id"), ("checkpoints", "run_id"), ("journal", "run_id")):
+        for table, column in (
+            ("runs", "id"),
+            ("checkpoints", "run_id"),
+            ("journal", "run_id"),
+            ("questions", "run_id"),
+        ):
             self._change_all(f"DELETE FROM agentfsm_{table} WHERE {column}", run_ids)
 
     def _change_all(self, statement: str, names: Sequence[str], *values: object) -> None:
@@ -409,6 +431,39 @@ class SqlTransaction(ABC):
             (timeline_id, machine, position.finished, _dumps(asdict(position, recurse=False))),
         )
 
+    def _questions(self, where: str, *values: object) -> list[Question]:
+        query = f"{_QUESTIONS.select} WHERE {where} ORDER BY asked_at, id"
+        return self._decoded(_question, self.execute(query, values))
+
+    def question(self, question_id: str) -> Question | None:
+        return next(iter(self._questions("id = ?", question_id)), None)
+
+    def questions_of(self, run_id: str) -> list[Question]:
+        return self._questions("run_id = ? AND status IN ('open', 'answered')", run_id)
+
+    def open_questions(self, conversation: str | None = None) -> list[Question]:
+        if conversation is None:
+            return self._questions("status = 'open'")
+        return self._questions("status = 'open' AND conversation = ?", conversation)
+
+    def decided_questions(self, question_ids: Sequence[str]) -> list[Question]:
+        which, value = self._among(question_ids)
+        return self._questions(f"status <> 'open' AND id {which}", value)
+
+    def put_question(self, question: Question) -> None:
+        data = {name: _dumps(getattr(question, name)) for name in _QUESTION_DATA}
+        self.execute(_QUESTIONS.put, _QUESTIONS.row(question, status=question.status.value, **data))
+
+    def announce(self) -> None:
+        """A database whose every commit is noticed needs no more."""
+        return
+
+    def pauses(self, run_ids: Sequence[str]) -> list[str]:
+        which, value = self._among(run_ids)
+        return [
+            id for (id,) in self.execute(f"SELECT id FROM agentfsm_runs WHERE pause_asked AND id {which}", (value,))
+        ]
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         which, value = self._among(list(run_ids))
         rows = self.execute(f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id {which}", (value,))
@@ -420,6 +475,7 @@ class SqlTransaction(ABC):
             DO UPDATE SET resumable = old.resumable AND excluded.resumable, asked_at = excluded.asked_at""",
             (run_id, resumable, self.now),
         )
+        self.announce()
 
     def drop_cancel(self, run_id: str) -> None:
         self.execute("DELETE FROM agentfsm_cancels WHERE run_id = ?", (run_id,))

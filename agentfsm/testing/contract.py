@@ -23,10 +23,11 @@ HONEST_RUN = "A run ends in effect_uncertain if a write is uncertain, and otherw
 HONEST_STEP = "A write that was sent and not answered is uncertain."
 NOTHING_LOST = "Every step's end is recorded before the run closes."
 
-_GRACEFUL, _HARD = ("stop", "max_turns", "budget"), ("cancel", "deadline", "fail", "escalate")
+_GRACEFUL, _HARD = ("stop", "pause", "max_turns", "budget"), ("cancel", "deadline", "fail", "escalate")
 _END_BY_REASON = {
     **dict.fromkeys(("finish", "stop"), "completed"),
     **dict.fromkeys(("fail", "escalate", "owner_lost"), "failed"),
+    "pause": "paused",
     "cancel": "cancelled",
     "deadline": "timed_out",
     "max_turns": "max_turns",

@@ -8,12 +8,15 @@ from typing import Any, cast
 from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
 from agentfsm.runtime.api.callers import caller_of
 from agentfsm.runtime.api.run import Run
-from agentfsm.runtime.base.errors import NoActiveRun
+from agentfsm.runtime.base.errors import NoActiveRun, StepError
 from agentfsm.runtime.base.task import CURRENT, DetachedTask, Unguarded
 from agentfsm.runtime.lifecycle.agent import Agent
 from agentfsm.runtime.lifecycle.attempt import attempt_of
 from agentfsm.runtime.steps.refusal import refuse
 from agentfsm.runtime.steps.step import Step
+from agentfsm.runtime.steps.view import StepView
+from agentfsm.runtime.writes.identity import equal_to_nothing
+from agentfsm.runtime.writes.readable import Unreadable, digest
 
 
 class CurrentStep:
@@ -60,22 +63,33 @@ class CurrentStep:
 
     async def _answer(self, question: Any, backend: Backend) -> Any:
         step = self._step("wait_for_answer")
+        questions, call = attempt_of(step).ledger().questions, _digest_of(step, question)
         with step.attempt.lock:
-            answered = step.ask(question)
+            answered = questions.ask(step, question, digest=call)
         try:
             await backend.wait(answered)
         except BaseException:  # The function may go on without an answer.
             with step.attempt.lock:
-                step.take_answer(None)
+                questions.withdraw(step)
             raise
         if step.answer is None:
             await refuse(step, attempt_of(step).steps, backend)
-        return step.answer[0]
+        if not step.answer.is_given:
+            raise StepError(f"{step.name} got no answer: {step.answer.reason}.")
+        return step.answer.value
 
     def _step(self, wanted: str) -> Step:
         if not isinstance(self._task, Step):
             raise AttributeError(f"{wanted} belongs to a step of a run, and {self.name} was not called as one.")
         return self._task
+
+
+def _digest_of(step: Step, question: Any) -> str:
+    """What a resume's call must share with this one to be given its answer."""
+    try:
+        return digest(step.name, cast(StepView, step.view).named_arguments, question)
+    except Unreadable:
+        return equal_to_nothing()
 
 
 def current_run() -> Run:

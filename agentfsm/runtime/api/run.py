@@ -8,14 +8,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
-from attrs import frozen
-
 from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.codec import dumps, from_data
 from agentfsm.machine.definition import Actor, Definition, Name, name_of
 from agentfsm.machine.engine import TransitionRefused
 from agentfsm.machine.offer import Offer
+from agentfsm.machine.questions import Question
 from agentfsm.machine.records import Outcome, Record
 from agentfsm.machine.run import RunState
 from agentfsm.machine.validation import nearest
@@ -47,21 +46,11 @@ class Limits(TypedDict, total=False):
     deadline: Duration
     max_turns: int | None
     grace: Duration
+    pause_after: Duration
     budget: Budget | None
     phases: Definition | None
     phase: Name | None
     thread: ThreadChoice
-
-
-@frozen
-class Question:
-    """A step that awaits `run.answer(step_id, value)`."""
-
-    step_id: str
-    name: str
-    approval: bool
-    """It is a write that awaits `True` or `False`, and `content` is its arguments."""
-    content: Any
 
 
 class Run:
@@ -78,6 +67,7 @@ class Run:
         deadline: Duration = 600,
         max_turns: int | None = 50,
         grace: Duration = 5,
+        pause_after: Duration = None,
         budget: Budget | None = None,
         store: Store | None = None,
         conversation: str | None = None,
@@ -92,6 +82,7 @@ class Run:
             seconds=seconds("deadline", deadline),
             max_turns=count("max_turns", max_turns),
             grace=max(seconds("grace", grace), _LEAST_GRACE),
+            pause_after=seconds("pause_after", pause_after),
             budget=None if budget is None else _instance("budget", budget, Budget),
             thread=thread_choice(thread),
             store=None if store is None else checked_store(store),
@@ -104,6 +95,8 @@ class Run:
             attempt.keep_to(Phases(attempt, phases, start, attempt.store, attempt.conversation))
         elif phase is not None:
             raise ValueError(f"phase={phase!r} says where a run begins in its phases. Give it phases= as well.")
+        if pause_after is not None and (attempt.parent is not None or not attempt.store.keeps_runs):
+            raise ValueError("Only a root run with a store can be resumed, so only it can have pause_after=.")
 
     @classmethod
     def resume(cls, id: str, *, store: Store | None = None, **limits: Unpack[Limits]) -> Run:
@@ -174,7 +167,7 @@ class Run:
     def waiting(self) -> tuple[Question, ...]:
         """The steps that await an answer, here and in its children."""
         with self._attempt.lock:
-            return tuple(Question(s.id, s.name, not s.machine.started, s.question) for s in self._questions())
+            return tuple([step.question for step in self._questions() if step.question is not None])
 
     @property
     def restored(self) -> Any:
@@ -256,13 +249,25 @@ class Run:
         steps = (task for task in (caller.lineage() if caller else ()) if isinstance(task, Step))
         attempt.lock.post(partial(attempt.stop, value, next((s for s in steps if s.attempt is attempt), None)))
 
+    def pause(self) -> None:
+        """A graceful stop, as safe as `cancel`, after which the run can be resumed. A child pauses its root."""
+        root = self._attempt.root
+        root.lock.post(partial(root.stop_gracefully, "pause"))
+
     # Steering it
 
     def answer(self, step_id: str, value: Any) -> bool:
-        """Replies to a step that awaits input. `False` if it no longer does, and then nothing runs."""
+        """Replies to a step that awaits input. `False` if it no longer does, and then nothing runs.
+
+        With a store, this blocks until the answer is stored, since one from another process may come first.
+        """
         with self._attempt.lock:
             self._attempt.notice_deadline()
-            return any(step.take_answer(value) for step in self._questions() if step.id == step_id)
+            step = next((step for step in self._questions() if step.id == step_id), None)
+            if step is None or step.question is None:
+                return False
+            step.question.check(value)
+        return self._attempt.ledger().questions.answer(step, value)
 
     def _questions(self) -> list[Step]:
         attempt = self._attempt
@@ -326,7 +331,8 @@ class Run:
                 then(None, None)
             else:
                 ledger = attempt.ledger()
-                ledger.session.checkpoint(serialised, ledger.take_for_checkpoint(current_task()), then)
+                kept, answered = ledger.take_for_checkpoint(current_task()), ledger.questions.take_for_checkpoint()
+                ledger.session.checkpoint(serialised, kept, answered, then)
         await backend.wait(done)
         if not any(results):
             await refuse(current_task() or attempt.agent, attempt.steps, backend)

@@ -25,6 +25,10 @@ class RunStopped(Exception):
         self.outcome = outcome
 
 
+class RunPaused(RunStopped):
+    """`Run.resume` continues it. The questions that it was waiting on are in `outcome.questions`."""
+
+
 class RunCancelled(RunStopped):
     pass
 
@@ -46,6 +50,7 @@ class EffectUncertain(RunStopped):
 
 
 STOPPED_IN: dict[str, type[RunStopped]] = {
+    "paused": RunPaused,
     "cancelled": RunCancelled,
     "timed_out": RunTimedOut,
     "max_turns": MaxTurnsExceeded,

@@ -27,6 +27,7 @@ from agentfsm.runtime.lifecycle.cleanups import Cleanups
 from agentfsm.runtime.lifecycle.shutdown import Shutdown
 from agentfsm.runtime.persistence.session import StoreSession
 from agentfsm.runtime.steps.drain import Waiter
+from agentfsm.runtime.steps.questions import Questions
 from agentfsm.runtime.steps.register import StepRegister
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.ledger import Ledger
@@ -68,6 +69,7 @@ class Attempt(AttemptCore):
         seconds: float,
         max_turns: float,
         grace: float,
+        pause_after: float,
         budget: Budget | None,
         thread: ThreadChoice,
         store: Store | None,
@@ -93,6 +95,7 @@ class Attempt(AttemptCore):
         )
         self.caller = caller
         self.seconds = seconds
+        self._pause_after = pause_after
         self.store: Store = store
         self.conversation: str | None = conversation
         self.steps: StepRegister = StepRegister(self, parent.steps if parent else None)
@@ -110,8 +113,11 @@ class Attempt(AttemptCore):
             return self.root.ledger()
         if self._ledger is None:
             with self.lock:
-                self._ledger = self._ledger or Ledger(self, StoreSession(self, self.store, self.conversation))
-                self.steps.watch_turns(self._ledger)
+                if self._ledger is None:
+                    session = StoreSession(self, self.store, self.conversation)
+                    questions = Questions(self, session, self.steps.all_open, self._pause_after)
+                    self._ledger = Ledger(self, session, questions)
+                    self.steps.watch_turns(self._ledger)
         return self._ledger
 
     @property
@@ -308,6 +314,7 @@ class Attempt(AttemptCore):
     def outcome(self) -> Outcome:
         if self._outcome is None:
             machine, session = self.machine, self.session
+            resumable = session is not None and session.resumable
             assert machine.stop_reason is not None
             self._outcome = Outcome(
                 run_id=self.id,
@@ -318,11 +325,12 @@ class Attempt(AttemptCore):
                 steps=tuple([step.record() for step in self.steps.all]),
                 uncertain=self.uncertain,
                 not_asked_again=() if self._ledger is None else self._ledger.not_asked_again(),
+                questions=self.ledger().questions.unanswered if resumable else (),
                 still_running=self.still_running(),
                 turns=machine.turns,
                 usage=self.meter.usage,
                 seconds=self._ended_at - self.began_at,
-                resumable=session is not None and session.resumable,
+                resumable=resumable,
                 stored=session is None or session.stored,
                 hints=self.hints,
                 history=self._history,

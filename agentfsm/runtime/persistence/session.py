@@ -25,8 +25,8 @@ from agentfsm.machine.ledger import Reader, Timeline, is_lost
 from agentfsm.machine.run import ENDS, RunState
 from agentfsm.runtime.base.core import AttemptCore
 from agentfsm.runtime.base.position import TrackedPosition
-from agentfsm.runtime.persistence.worker import PATIENCE, StoreWorker
-from agentfsm.store import operations
+from agentfsm.runtime.persistence.worker import PATIENCE, Hear, StoreWorker
+from agentfsm.store import operations, questions
 from agentfsm.store.operations import LEASE, OwnerAlive
 from agentfsm.store.protocol import Store, StoredRun, StoreUnavailable, Transaction
 
@@ -61,7 +61,7 @@ class StoreSession:
 
     def __init__(self, root: AttemptCore, store: Store, conversation: str | None) -> None:
         self._root = root
-        self._store = store
+        self.store = store
         self.run_id = root.id
         self.conversation = conversation
         self.timeline_id = Timeline.id_of(conversation, root.id)
@@ -96,7 +96,7 @@ class StoreSession:
     def resume(self, row: StoredRun) -> None:
         """Called outside the lock. A resume that is stopped before its first commit still knows what is uncertain."""
         self._resuming = True
-        with self._store.transaction(write=False) as tx:
+        with self.store.transaction(write=False) as tx:
             self.restored, uncertain = tx.checkpoint(row.id), operations.uncertain_of(tx, row.id)
         self._restore(row, uncertain)
 
@@ -150,16 +150,21 @@ class StoreSession:
         alone = alone and not self._positions
         self._in_turn(self._store_findings if alone else partial(self._transact, None, False), lambda *_: then())
 
-    def checkpoint(self, text: str, kept: Sequence[str], then: Then) -> None:
-        """`kept` are the keys of the writes whose results the agent has got since its last checkpoint."""
+    def checkpoint(self, text: str, kept: Sequence[str], answered: Sequence[str], then: Then) -> None:
+        """Since its last checkpoint, the agent has got the results of the writes `kept`, and the answers `answered`."""
 
         def save(tx: Transaction) -> bool:
             if self._worker is not None:
                 tx.put_checkpoint(self.run_id, text)
                 tx.keep(kept, self.run_id)
+                questions.spend(tx, answered)
             return True
 
         self.submit(save, then, durable=True)
+
+    def watch_question(self, question_id: str, hear: Hear | None) -> None:
+        if self._worker is not None:
+            self._worker.watch_question(question_id, hear)
 
     def add_to_ending(self, action: Action) -> None:
         """Makes `action` part of the commit that stores the run's end."""
@@ -178,7 +183,7 @@ class StoreSession:
             self.stored = bool(done)
             self.resumable = self.stored and self._row is not None and operations.is_resumable(self._row)
             if self._worker is None:
-                self._store.leave(self.token, self.timeline_id)
+                self.store.leave(self.token, self.timeline_id)
             else:
                 self._worker.forget(self)
             then()
@@ -204,6 +209,9 @@ class StoreSession:
     def hear_cancel(self, resumable: bool) -> None:
         self._root.lock.post(partial(self._root.cancel, CANCELLED_BY_ID, resumable))
 
+    def hear_pause(self) -> None:
+        self._root.lock.post(partial(self._root.stop_gracefully, "pause"))
+
     def _renewed(self, asked_at: float) -> None:
         self._root.machine.set_facts(lease_until=asked_at + LEASE - _LEASE_MARGIN)
         self._root.lock.changed()
@@ -218,7 +226,7 @@ class StoreSession:
         self._in_turn(partial(self._transact, action, durable), then)
 
     def _in_turn(self, transact: Callable[[], Any], then: Then) -> None:
-        if self._worker is None or not self._store.lanes:
+        if self._worker is None or not self.store.lanes:
             then(*_persist(transact, until=0.0))
             return
         self._commits.append(partial(self._on_a_lane, self._worker, transact, then, time.monotonic() + PATIENCE))
@@ -235,7 +243,7 @@ class StoreSession:
 
     def _take_run(self, worker: StoreWorker) -> None:
         root, asked_at = self._root, self.now()
-        with self._store.transaction() as tx:
+        with self.store.transaction() as tx:
             if self._resuming:
                 row = operations.resume(tx, root.id, self.token)
                 restored, uncertain = tx.checkpoint(root.id), operations.uncertain_of(tx, root.id)
@@ -272,7 +280,7 @@ class StoreSession:
         with self._root.lock:
             findings = self._findings.copy()
         if findings:
-            with self._store.transaction() as tx:
+            with self.store.transaction() as tx:
                 for finding in findings:
                     operations.settle(tx, finding)
             with self._root.lock:
@@ -286,7 +294,7 @@ class StoreSession:
             if action is None:
                 return None
         root, value, cancel, asked_at = self._root, None, None, self.now()
-        with self._store.transaction(durable=durable) as tx:
+        with self.store.transaction(durable=durable) as tx:
             stored = tx.run(root.id)
             # All of this is from one moment: a run that is stored as ended must not leave a write in flight.
             with root.lock:
@@ -320,7 +328,7 @@ class StoreSession:
 
     def _transact_in_memory(self, action: Action | None) -> Any:
         """For a store that keeps no runs. Its transactions never block, so this runs under the run's lock."""
-        with self._store.transaction() as tx:
+        with self.store.transaction() as tx:
             for finding in self._findings:
                 operations.settle(tx, finding)
             value = action and action(tx)

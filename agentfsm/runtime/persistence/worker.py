@@ -1,7 +1,7 @@
 """What all the runs of a process share for one store: the threads that commit, and one that watches.
 
-The watcher renews every lease in one transaction and passes on cancels by id. These threads never hold a run's lock
-while they wait for the store: they post what they learn to the run's session.
+The watcher renews every lease in one transaction and passes on cancels, pauses and answers. These threads never hold a
+run's lock while they wait for the store: they post what they learn to the run's session.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from agentfsm.concurrency.threads import in_thread
+from agentfsm.machine.questions import Question
 from agentfsm.runtime.base.journal import log
 from agentfsm.store.operations import LEASE
 from agentfsm.store.protocol import Store, StoreError
@@ -25,6 +26,8 @@ PATIENCE = 10.0
 _RENEW_EVERY = LEASE / 5
 _AFTER_FAILURE = 0.1
 _LONGEST_WAIT = 0.06
+
+Hear = Callable[[Question], object]
 
 
 class Leaseholder(Protocol):
@@ -43,6 +46,8 @@ class Leaseholder(Protocol):
 
     def hear_cancel(self, resumable: bool) -> None: ...
 
+    def hear_pause(self) -> None: ...
+
 
 _workers: WeakValueDictionary[int, StoreWorker] = WeakValueDictionary()
 os.register_at_fork(after_in_child=_workers.clear)
@@ -55,6 +60,7 @@ class StoreWorker:
         self._queue: deque[Callable[[], None]] = deque()
         self._busy = 0
         self._sessions: dict[str, Leaseholder] = {}
+        self._askers: dict[str, Hear] = {}
         self._watching = False
         self._renewing = False
         self._look = False
@@ -93,6 +99,14 @@ class StoreWorker:
         with self._lock:
             self._sessions.pop(session.token, None)
 
+    def watch_question(self, question_id: str, hear: Hear | None) -> None:
+        """Once the question is no longer open, `hear` is given it at each look, until `None` replaces it."""
+        with self._lock:
+            if hear is None:
+                self._askers.pop(question_id, None)
+            else:
+                self._askers[question_id], self._look = hear, True
+
     def _watch(self) -> None:
         renew_at = time.monotonic() + _RENEW_EVERY
         while True:
@@ -107,7 +121,7 @@ class StoreWorker:
                 try:
                     if self._store.await_cancels(_LONGEST_WAIT) or self._look:
                         self._look = False
-                        self._pass_on_cancels()
+                        self._pass_on_news()
                 except StoreError:
                     self._look = True
                     time.sleep(_AFTER_FAILURE)
@@ -144,12 +158,20 @@ class StoreWorker:
             owned = session.run_id in kept and owners[session.run_id] == session.token
             session.hear_renewed(asked_at) if owned else session.hear_lost()
 
-    def _pass_on_cancels(self) -> None:
+    def _pass_on_news(self) -> None:
         sessions = {session.run_id: session for session in self._current()}
+        with self._lock:
+            askers = self._askers.copy()
         with self._store.transaction(write=False) as tx:
-            cancels = tx.cancels(sessions)
+            cancels, pauses = tx.cancels(sessions), tx.pauses(list(sessions))
+            decided = tx.decided_questions(list(askers)) if askers else []
+        # Stops go first, so that a question which a cancel has closed never wakes its step.
         for run_id, resumable in cancels.items():
             sessions[run_id].hear_cancel(resumable)
+        for run_id in pauses:
+            sessions[run_id].hear_pause()
+        for question in decided:
+            askers[question.id](question)
 
 
 @contextmanager

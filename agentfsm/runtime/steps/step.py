@@ -13,12 +13,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from math import inf
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from agentfsm.concurrency.backends import Backend, Scope
 from agentfsm.concurrency.interrupts import hang_up
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.definition import Actor, Definition
+from agentfsm.machine.questions import Question
 from agentfsm.machine.records import StepRecord
 from agentfsm.machine.step import OPEN_STATUSES, StepKind, StepMachine, StepStatus
 from agentfsm.machine.validation import InvalidDefinition
@@ -33,6 +34,13 @@ from agentfsm.runtime.steps.tool_call import TOOL_CALL, ServedCall
 
 _MODEL, _WRITE, _RUNTIME = StepKind.MODEL, StepKind.WRITE, Actor.RUNTIME
 _SUCCEEDED = StepStatus.SUCCEEDED
+
+
+class Answer(NamedTuple):
+    value: Any
+    reason: str | None = None
+    is_given: bool = True
+    """False if nobody has answered, and the step is only told to wait no longer."""
 
 
 class Register(Protocol):
@@ -58,8 +66,8 @@ class Step(DetachedTask):
     tool_call: ServedCall | None = None
     source: StreamSource | None = None
     started_at = ended_at = 0.0
-    question: Any = None
-    answer: tuple[Any] | None = None
+    question: Question | None = None
+    answer: Answer | None = None
     _answered: Signal | None = None
 
     def __init__(
@@ -273,21 +281,26 @@ class Step(DetachedTask):
 
     # Waiting for an answer
 
-    def ask(self, question: Any) -> Signal:
+    @property
+    def can_be_paused(self) -> bool:
+        """It only waits for other steps, and to stop it now would leave nothing in doubt."""
+        return self.delegates and self.spec.kind is not _WRITE
+
+    def ask(self, question: Question) -> Signal:
         """The signal is set by an answer, and by whatever rules one out."""
         answered = Signal()
         self.question, self.answer = question, None
-        if self.fire("ask"):
+        if not self.interrupted and self.fire("ask"):
             self._answered = answered
             self._register.question_changed(self, is_open=True)
         else:
             answered.set()
         return answered
 
-    def take_answer(self, value: Any) -> bool:
+    def take_answer(self, answer: Answer) -> bool:
         if self.interrupted or not self.fire("answer", Actor.CALLER):
             return False
-        self.answer = (value,)
+        self.answer = answer
         self._close_question()
         return True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
+from agentfsm.machine.questions import Question
 from agentfsm.machine.records import StepRecord
 from agentfsm.machine.step import StepKind, StepStatus
 from agentfsm.runtime.steps.arguments import Parameters
@@ -84,6 +85,11 @@ class StepView:
     @property
     def question(self) -> Any:
         """What it last asked. For an approval, that is its arguments."""
+        return self._step.question and self._step.question.content
+
+    @property
+    def last_question(self) -> Question | None:
+        """The same in full, with the id that it has in the store."""
         return self._step.question
 
     @property

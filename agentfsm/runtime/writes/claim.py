@@ -49,6 +49,10 @@ class Claim:
         self.asker, self._scope, self._facts = asker, scope, facts
         self.new_key = os.urandom(16).hex()
 
+    @property
+    def subject(self) -> Any:
+        return self._facts["subject"]
+
     def check(self, *, ready: bool, details: Any) -> Callable[[Transaction], bool]:
         """The action for the next commit. Unless the call is `ready` to be sent, it only looks."""
         self.decision = None
@@ -60,6 +64,7 @@ class Claim:
         self.decision = Decision(Action.SEND, timeline, refusal=self._refusal(self._positions(tx)))
         if self.decision.refusal is None:
             tx.put_timeline(timeline.after_send(self._step.name, self._facts["subject"]))
+            self._ledger.questions.spend_approval(tx, self._step)
         return True
 
     def _make(self, tx: Transaction, ready: bool, details: Any) -> bool:
@@ -131,6 +136,7 @@ class Claim:
             if (intent := move(stored, EffectTrigger.REUSE_KEY, tx.now, **fields)) is None:
                 return self._changed(tx, decision, stored)
         tx.put_timeline(timeline)
+        self._ledger.questions.spend_approval(tx, step)
         return Decision(Action.SEND, timeline, taken=intent)
 
     def _send_in_phase(

@@ -18,6 +18,7 @@ from agentfsm.machine.effects import Effect
 from agentfsm.runtime.base.core import AttemptCore
 from agentfsm.runtime.base.task import DetachedTask
 from agentfsm.runtime.persistence.session import StoreSession
+from agentfsm.runtime.steps.questions import Questions
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.steps.tool_call import ServedCall
 from agentfsm.runtime.writes.scope import Loss, Lost, ScopeView
@@ -70,9 +71,10 @@ class Call(Protocol):
 
 
 class Ledger:
-    def __init__(self, root: AttemptCore, session: StoreSession) -> None:
+    def __init__(self, root: AttemptCore, session: StoreSession, questions: Questions) -> None:
         self._root = root
         self.session = session
+        self.questions = questions
         self._views: dict[str, ScopeView] = {}
         self._arrived: list[Receipt] = []
         self._checkpointed = 0

@@ -31,6 +31,7 @@ from agentfsm.runtime.steps.tool_call import TOOL_CALL
 from agentfsm.runtime.writes.claim import Claim, Decision
 from agentfsm.runtime.writes.identity import WriteTool
 from agentfsm.runtime.writes.ledger import Ledger, Notice, Receipt
+from agentfsm.runtime.writes.readable import digest_of_data
 from agentfsm.runtime.writes.replay import already_applied, applied_elsewhere, result_of
 from agentfsm.runtime.writes.scope import Asker, Lost
 from agentfsm.runtime.writes.sent import SentWrite
@@ -256,22 +257,23 @@ class Write(SentWrite):
         if (arguments := self.arguments) is None:
             return
         shown = self.tool.digest_of(arguments)
-        await self._wait(lambda done: self.ask(arguments.chosen).then(done))
+        facts = {"subject": self.claim.subject, "details": self._details, "digest": digest_of_data(self.identity)}
+        await self._wait(lambda done: self.ledger.questions.ask(self, arguments.chosen, **facts).then(done))
         changed = self.tool.digest_of(arguments) != shown
         with self.attempt.lock:
             if self.answer is None:
                 self.skip()
-            elif not self.answer[0]:
-                self.skip(NotApproved(f"{self.name} was not approved, so it was not sent."))
+            elif not self.answer.value:
+                why = "" if self.answer.reason is None else f" The reason: {self.answer.reason}"
+                self.skip(NotApproved(f"{self.name} was not approved, so it was not sent.{why}"))
             elif changed:
                 self.skip(NotApproved(f"{self.name} was not sent: its arguments changed after approval was asked."))
             else:
                 self.stages.take("approve", Actor.CALLER)
 
-    def take_answer(self, value: Any) -> bool:
-        if not self.machine.started and not isinstance(value, bool):
-            raise TypeError(f"Answer the approval of {self.name} with True or False, not {value!r}.")
-        return super().take_answer(value)
+    @property
+    def can_be_paused(self) -> bool:
+        return self.stages.state is WriteStage.WAITING
 
     def close(self) -> None:
         if not self.closed:
