@@ -1,8 +1,10 @@
 """The `agentfsm` command."""
 
+from collections.abc import Callable
+
 import typer
 
-from agentfsm.cli import check, diagram, review, run, runs, show
+from agentfsm.cli import check, diagram, questions, review, run, runs, show
 
 app = typer.Typer(
     help="Run, stop, review and draw agents.",
@@ -11,11 +13,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run.run, run.resume, runs.runs, show.show, runs.cancel, review.review, review.resolve, runs.prune):
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(run.run, run.resume, runs.runs, show.show, runs.cancel),
+    *(questions.pause, questions.questions, questions.answer),
+    *(review.review, review.resolve, runs.prune),
+    *(diagram.diagram, diagram.diff, check.check),
+)
+for command in _COMMANDS:
     app.command()(command)
-app.command()(diagram.diagram)
-app.command()(diagram.diff)
-app.command()(check.check)
 
 
 def main() -> None:

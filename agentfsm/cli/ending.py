@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from agentfsm import Outcome, StoreError
-from agentfsm.cli.output import effect_data
+from agentfsm.cli.output import effect_data, question_data
 from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import command
 from agentfsm.machine.codec import to_data
@@ -25,6 +25,7 @@ EXIT_CODES = {
     "max_turns": 5,
     "over_budget": 6,
     "effect_uncertain": 7,
+    "paused": 8,
 }
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -42,6 +43,8 @@ class Ending:
         lines = ["", *self._failure(), *str(evolve(outcome, resumable=False)).splitlines()]
         if outcome.uncertain and place != ":memory:":
             lines.append(f"  To settle it: {command(place, 'review')}")
+        if outcome.questions and place != ":memory:":
+            lines.append(f"  To answer it: {command(place, 'questions')}")
         if outcome.resumable and place != ":memory:":
             words = [word for pair in {**options, **self._used_up()}.items() for word in pair if word is not None]
             lines.append(f"  To resume it: {command(place, 'resume', outcome.run_id, *agent, *words)}")
@@ -80,6 +83,7 @@ class Ending:
             "answer": _plain(self.answer),
             **to_data(outcome),
             "uncertain": [effect_data(effect) for effect in outcome.uncertain],
+            "questions": [question_data(question) for question in outcome.questions],
             "error": f"{type(outcome.error).__name__}: {outcome.error}" if failed else None,
         }
         with open(descriptor, "w", encoding="ascii") as stdout:

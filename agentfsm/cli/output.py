@@ -6,13 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from agentfsm import Effect
+from agentfsm import Effect, Question
 from agentfsm.machine.account import Notice
 from agentfsm.machine.text import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Check = Annotated[bool, typer.Option("--check", help="Exit with 1 if there is one, for alerts.")]
+WAITING = 1
+"""The exit code of `--check` while something waits for a person."""
 
 _EFFECT_FIELDS = ("idempotency_key", "tool_name", "subject", "status", "run_id", "step_id", "conversation", "sent_at")
+_QUESTION_FIELDS = ("id", "run_id", "conversation", "name", "approval", "subject", "details", "content", "asked_at")
 
 
 def say(*lines: str) -> None:
@@ -51,3 +55,7 @@ def say_paragraphs(*paragraphs: Sequence[str]) -> None:
 def effect_data(effect: Effect) -> dict[str, Any]:
     """Without its result, which is a payload, and the ledger's bookkeeping."""
     return {name: getattr(effect, name) for name in _EFFECT_FIELDS}
+
+
+def question_data(question: Question) -> dict[str, Any]:
+    return {name: getattr(question, name) for name in _QUESTION_FIELDS}

@@ -18,7 +18,7 @@ _REDRAW = 0.1
 _COLOURS = {
     **dict.fromkeys(("completed", "succeeded"), "green"),
     **dict.fromkeys(("reconciling", "draining", "stopping", "cancelled", "timed_out"), "yellow"),
-    **dict.fromkeys(("max_turns", "over_budget", "skipped"), "yellow"),
+    **dict.fromkeys(("paused", "max_turns", "over_budget", "skipped"), "yellow"),
     **dict.fromkeys(("failed", "effect_uncertain"), "red"),
 }
 

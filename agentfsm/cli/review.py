@@ -9,17 +9,14 @@ import typer
 import agentfsm as fsm
 from agentfsm import Applied, NotApplied
 from agentfsm.cli.errors import refuse
-from agentfsm.cli.output import AsJson, effect_data, notice_lines, say, say_json, say_paragraphs
+from agentfsm.cli.output import WAITING, AsJson, Check, effect_data, notice_lines, say, say_json, say_paragraphs
 from agentfsm.cli.stores import DEFAULT_STORE, Place, checked, command, only, opened
-from agentfsm.machine.account import doubt, write_of
+from agentfsm.machine.account import doubt
 from agentfsm.machine.text import counted
-
-WAITING = 1
-"""The exit code of `review --check` while a write awaits a verdict."""
 
 
 def review(
-    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if there is one, for alerts.")] = False,
+    check: Check = False,
     place: Place = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
@@ -60,7 +57,7 @@ def resolve(
                 refuse(f"No unresolved write has a key that starts with {key!r}. See: {command(place, 'review')}")
         effect = fsm.resolve(key, verdict, store, by=by and checked("--by", by))
     consequence = "It will not be sent again by accident." if applied else "It may now be sent again."
-    say_json(effect_data(effect)) if as_json else say(f"{write_of(effect)} is {effect.status}. {consequence}")
+    say_json(effect_data(effect)) if as_json else say(f"{effect.title} is {effect.status}. {consequence}")
 
 
 def _parsed(text: str) -> Any:

@@ -19,7 +19,7 @@ from agentfsm.cli.errors import refuse
 from agentfsm.cli.loading import load_agent
 from agentfsm.cli.output import AsJson
 from agentfsm.cli.progress import Progress
-from agentfsm.cli.questions import Questions
+from agentfsm.cli.prompts import Prompts
 from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, full_id, reported, store_at
 from agentfsm.extension import Limits, in_thread, yields
@@ -27,13 +27,16 @@ from agentfsm.extension import Limits, in_thread, yields
 _AFTER_A_STOP = 1.0
 """Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""
 
-_TERMS = ("deadline", "max_turns", "grace", "max_tokens", "max_tool_calls", "phases")
+_TERMS = ("deadline", "max_turns", "grace", "pause_after", "max_tokens", "max_tool_calls", "phases")
 
 Target = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="The agent, async or sync.")]
 Words = Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Its arguments.")]
 Deadline = Annotated[Any, typer.Option(parser=values.time_limit, metavar="TIME", help="Such as 30, 5m or none.")]
 MaxTurns = Annotated[Any, typer.Option(parser=values.count_limit, metavar="N", help="The most model calls, or none.")]
 Grace = Annotated[Any, typer.Option(parser=values.time_span, metavar="TIME", help="The longest that a stop takes.")]
+PauseAfter = Annotated[
+    Any, typer.Option(parser=values.time_limit, metavar="TIME", help="Pause once a question has waited this long.")
+]
 MaxTokens = Annotated[int | None, typer.Option(min=0, metavar="N", help="A budget of tokens.")]
 MaxToolCalls = Annotated[int | None, typer.Option(min=0, metavar="N", help="A budget of tool calls.")]
 Phases = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help="The Definition of the run's phases.")]
@@ -48,6 +51,7 @@ def run(
     deadline: Deadline = "600",
     max_turns: MaxTurns = "50",
     grace: Grace = "5",
+    pause_after: PauseAfter = None,
     max_tokens: MaxTokens = None,
     max_tool_calls: MaxToolCalls = None,
     phases: Phases = None,
@@ -61,14 +65,15 @@ def run(
     """Run an agent, and print its answer.
 
     The first Ctrl-C cancels it, and a second leaves at once. Exit codes: 0 completed, 1 failed, 2 bad input,
-    3 cancelled, 4 timed_out, 5 max_turns, 6 over_budget, 7 effect_uncertain.
+    3 cancelled, 4 timed_out, 5 max_turns, 6 over_budget, 7 effect_uncertain, 8 paused.
     """
     for option, value in (("--id", id), ("--conversation", conversation)):
         if value is not None:
             checked(option, value)
     launch = _Launch(context, target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
-    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
-    launch.see_through(Run(id=id, conversation=conversation, store=store_at(place, create=True), **limits), grace)
+    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases) | Limits(pause_after=pause_after)
+    store = store_at(place, create=True)
+    launch.see_through(Run(id=id, conversation=conversation, store=store, **limits), grace)
 
 
 def resume(
@@ -79,6 +84,7 @@ def resume(
     deadline: Deadline = "600",
     max_turns: MaxTurns = "50",
     grace: Grace = "5",
+    pause_after: PauseAfter = None,
     max_tokens: MaxTokens = None,
     max_tool_calls: MaxToolCalls = None,
     phases: Phases = None,
@@ -93,7 +99,7 @@ def resume(
     """
     store = store_at(place)
     launch = _Launch(context, target, words or [], place, trio=trio, quiet=quiet, as_json=as_json)
-    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases)
+    limits = _limits(deadline, max_turns, grace, max_tokens, max_tool_calls, phases) | Limits(pause_after=pause_after)
     with reported():
         with store.transaction(write=False) as tx:
             stored = tx.run(id := full_id(tx, id, to_change=True))
@@ -148,6 +154,7 @@ class _Launch:
         self._json_to = process.reserve_stdout() if as_json else None
         self._execute = _on_trio() if trio else Run.execute_sync
         self._quiet = quiet
+        self._patient = context.params["pause_after"] is not None
         self._place = place
         self._shown = [target, "ARGS"] if words else [target]  # Arguments may be private, and stderr may be logged.
         self.screen = Screen()
@@ -162,7 +169,7 @@ class _Launch:
 
     def see_through(self, run: Run, grace: float) -> None:
         answer, error = None, None
-        run.observe(Questions(run, self.screen))
+        run.observe(Prompts(run, self.screen, patient=self._patient))
         process.stop_on_signals(run)
         with self.screen.shared(), nullcontext() if self._quiet else Progress(run, self.screen):
             try:

@@ -80,7 +80,7 @@ def cancel(
             id = full_id(tx, id, to_change=True)
             before, run = tx.run(id), operations.request_cancel(tx, id, resumable=resumable)
         if wait and run is not None and run.owner is not None:
-            run = _ended(store, id)
+            run = await_end(store, id)
         if wait and run is None:
             refuse(f"{_NOT_YET.format(id)} There is nothing to wait for.")
         if as_json:
@@ -106,7 +106,7 @@ def _after_cancel(before: StoredRun | None, run: StoredRun) -> str:
     return f"Run {run.id} had already ended: {run.state}. Nothing has changed."
 
 
-def _ended(store: Store, run_id: str) -> StoredRun | None:
+def await_end(store: Store, run_id: str) -> StoredRun | None:
     while True:
         with store.transaction(write=False) as tx:
             run, now = tx.run(run_id), tx.now

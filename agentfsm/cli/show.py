@@ -44,7 +44,7 @@ def show(
         attempts = account.attempts
         say_paragraphs(
             [account.title, account.why],
-            *map(notice_lines, account.doubts),
+            *map(notice_lines, account.notices),
             labelled(account.facts, account.next_commands),
             table(["WRITE", "STATUS", "KEY"], account.writes),
             *([attempt.title] * (len(attempts) > 1) + _history(attempt) for attempt in attempts),
@@ -67,6 +67,7 @@ def _account(tx: Transaction, run: StoredRun, place: str) -> Account:
         stop_reason=run.stop_reason,
         records=tx.journal(run.id),
         effects=[operations.as_reviewed(tx, effect) for effect in tx.effects_of(run.id)],
+        questions=tx.questions_of(run.id),
         owner_lost=operations.has_lapsed(run, tx.now),
         resumable=is_resumable(tx, run),
         facts={label: fact for label, fact in facts.items() if fact is not None},

@@ -54,7 +54,7 @@ def account_page(account: Account, phases: Definition | None = None) -> str:
     return Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         title=escape(account.title),
         why=escape(account.why),
-        doubts="".join(map(_doubt, account.doubts)),
+        notices="".join(map(_notice, account.notices)),
         facts=_labelled(account.facts, account.next_commands),
         writes=table(["Write", "Status", "Key"], account.writes),
         steps="".join(_timeline(attempt, titled=len(attempts) > 1) for attempt in attempts) or "<p>None.</p>",
@@ -63,8 +63,8 @@ def account_page(account: Account, phases: Definition | None = None) -> str:
     )
 
 
-def _doubt(notice: Notice) -> str:
-    return f'<div class="doubt"><h2>{escape(notice.text)}</h2>{_labelled(notice.facts, notice.commands)}</div>'
+def _notice(notice: Notice) -> str:
+    return f'<div class="notice"><h2>{escape(notice.text)}</h2>{_labelled(notice.facts, notice.commands)}</div>'
 
 
 def _labelled(facts: Mapping[str, object], commands: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@ An account is made from the journal and the ledger, and like the journal it hold
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,8 @@ from functools import partial
 from attrs import field, frozen
 
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.records import WHY_IT_ENDED, Record
+from agentfsm.machine.questions import Question, QuestionStatus
+from agentfsm.machine.records import Record, why_it_ended
 from agentfsm.machine.run import ENDS, RUN
 from agentfsm.machine.step import OPEN_STATUSES, EffectStatus
 from agentfsm.machine.text import moment
@@ -64,21 +66,41 @@ class Attempt:
     entries: Sequence[Entry]
 
 
-def write_of(effect: Effect) -> str:
-    return effect.tool_name if effect.subject is None else f"{effect.tool_name} for {effect.subject}"
-
-
 def doubt(effect: Effect, command: Command) -> Notice:
-    key, conversation = effect.idempotency_key, effect.conversation
+    key = effect.idempotency_key
     return Notice(
-        f"May have happened: {write_of(effect)}",
+        f"May have happened: {effect.title}",
         {
             "Key": key,
             "Sent": moment(effect.sent_at),
-            "Run": effect.run_id + ("" if conversation is None else f", in conversation {conversation}"),
+            "Run": _whereabouts(effect.run_id, effect.conversation),
         },
         {"If it did": command("resolve", key, "--applied"), "If not": command("resolve", key, "--not-applied")},
     )
+
+
+def asking(question: Question, command: Command) -> Notice:
+    facts = {
+        "Question": question.content,
+        "Details": None if question.details is None else json.dumps(question.details, ensure_ascii=False),
+        "Asked": moment(question.asked_at),
+        "Run": _whereabouts(question.run_id, question.conversation),
+    }
+    answer = partial(command, "answer", question.id)
+    choices = {"To approve": answer("--yes"), "To refuse": answer("--no")}
+    return Notice(
+        f"Awaits {'approval' if question.approval else 'an answer'}: {question.title}",
+        {label: fact for label, fact in facts.items() if fact is not None},
+        choices if question.approval else {"To answer": answer("--text", "TEXT")},
+    )
+
+
+def _whereabouts(run_id: str, conversation: str | None) -> str:
+    return run_id if conversation is None else f"{run_id}, in conversation {conversation}"
+
+
+def resume_command(run_id: str, command: Command) -> str:
+    return command("resume", run_id, "FILE.py:FUNCTION", "ARGS")
 
 
 @frozen(kw_only=True)
@@ -89,6 +111,7 @@ class Account:
     records: Sequence[Record]
     """In the journal's order, with those of its children."""
     effects: Sequence[Effect]
+    questions: Sequence[Question] = ()
     owner_lost: bool = False
     resumable: bool = False
     facts: Mapping[str, object] = field(factory=dict)
@@ -117,7 +140,8 @@ class Account:
             return "Its process has gone silent, so nothing is running it."
         if self.stop_reason is None:
             return "It has not ended."
-        sentences = [WHY_IT_ENDED[self.stop_reason]]
+        failure = next((record for record in reversed(self.path("run")) if record.trigger == "fail"), None)
+        sentences = [why_it_ended(self.stop_reason, None if failure is None else failure.error)]
         if self.state not in ENDS:
             sentences.append("It is still ending.")
         elif self.state == "effect_uncertain" and not self.doubts:
@@ -129,10 +153,16 @@ class Account:
         return [doubt(effect, self.command) for effect in self.effects if effect.status is EffectStatus.UNCERTAIN]
 
     @property
+    def notices(self) -> list[Notice]:
+        """All that waits for a person."""
+        unanswered = (question for question in self.questions if question.status is QuestionStatus.OPEN)
+        return [*self.doubts, *(asking(question, self.command) for question in unanswered)]
+
+    @property
     def next_commands(self) -> dict[str, str]:
-        """By their labels. They follow the verdicts that `doubts` asks for."""
+        """By their labels. They come after those of `notices`."""
         if self.resumable:
-            return {"To resume it": self.command("resume", self.run_id, "FILE.py:FUNCTION", "ARGS")}
+            return {"To resume it": resume_command(self.run_id, self.command)}
         if self.state not in ENDS and not self.owner_lost:
             return {"To stop it": self.command("cancel", self.run_id)}
         return {}
@@ -140,7 +170,7 @@ class Account:
     @property
     def writes(self) -> list[tuple[str, str, str]]:
         """Each with its status and key. One that was replayed is here once, since it happened once."""
-        return [(write_of(effect), effect.status, effect.idempotency_key) for effect in self.effects]
+        return [(effect.title, effect.status, effect.idempotency_key) for effect in self.effects]
 
     def path(self, machine: str) -> list[Record]:
         """The rows that the run itself took, in its own table (`run`) or that of its phases (`phase`)."""
@@ -163,7 +193,7 @@ class _Reader:
 
     def __init__(self, account: Account) -> None:
         self._root = account.run_id
-        self._writes = {effect.step_id: write_of(effect) for effect in account.effects}
+        self._writes = {effect.step_id: effect.title for effect in account.effects}
         self._children: dict[str, int] = {}
         self._histories: dict[object, list[Record]] = defaultdict(list)
         for record in account.records:
@@ -197,7 +227,7 @@ class _Reader:
         if record.machine == "run" and child and is_first:
             return entry(name=f"child {child}", kind="run", result=last.dest, seconds=last.at - record.at, child=None)
         if record.machine == "run" and not child and record.trigger in _STOPS:
-            return entry(name=record.trigger, kind="stop", result=WHY_IT_ENDED[record.trigger])
+            return entry(name=record.trigger, kind="stop", result=why_it_ended(record.trigger, record.error))
         return None
 
 
@@ -212,7 +242,11 @@ def _end(record: Record) -> str:
         return REPLAYED
     if record.by is not None:
         return f"{record.effect_status} by {record.by}, {moment(record.at)}"
-    return str(record.effect_status) if record.source == "effect_uncertain" else record.dest
+    return str(record.effect_status) if record.source == "effect_uncertain" else record.dest + _error_of(record)
+
+
+def _error_of(record: Record) -> str:
+    return "" if record.error is None else f" ({record.error})"
 
 
 def _time_running(step: list[Record], otherwise_until: float) -> float | None:

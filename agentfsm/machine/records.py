@@ -98,7 +98,7 @@ class StepRecord:
     text: str | None = _payload()
 
 
-WHY_IT_ENDED = {
+_WHY_IT_ENDED = {
     "finish": "The agent returned.",
     "stop": "It was asked to stop.",
     "pause": "It was paused.",
@@ -110,6 +110,11 @@ WHY_IT_ENDED = {
     "escalate": "A write gave no answer, and nothing could settle it in time.",
     "owner_lost": "Its process lost the lease on it.",
 }
+
+
+def why_it_ended(stop_reason: str, error: str | None = None) -> str:
+    """`error` is the name of the error's type."""
+    return f"It failed with {error}." if stop_reason == "fail" and error else _WHY_IT_ENDED[stop_reason]
 
 
 @frozen(kw_only=True)
@@ -143,9 +148,8 @@ class Outcome:
     error: BaseException | None = _payload()
 
     def __str__(self) -> str:
-        why = WHY_IT_ENDED[self.stop_reason].replace("budget.", f"budget of {self.limit}.")
-        if self.stop_reason == "fail" and self.error is not None:
-            why = f"It failed with {type(self.error).__name__}."
+        why = why_it_ended(self.stop_reason, None if self.error is None else type(self.error).__name__)
+        why = why.replace("budget.", f"budget of {self.limit}.")
         lines = [f"Run {self.run_id}: {self.state} after {_count(self.turns, 'turn')}, {self.seconds:.2f} s. {why}"]
         tally = Counter(f"{step.name} {'replayed' if step.replayed else step.status}" for step in self.steps)
         if tally:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import Reader, Timeline, bars_another, is_needed
 from agentfsm.machine.position import waits_for
+from agentfsm.machine.questions import QuestionStatus
 from agentfsm.store.protocol import Store, StoredRun, Transaction
 
 _PAGE = 200
@@ -59,10 +60,11 @@ def _prune_runs(before: float, tx: Transaction, after: str) -> tuple[int, str | 
 def _is_held(tx: Transaction, run: StoredRun, before: float) -> bool:
     """A run stays with each write that is recent, unresolved or still lost, so that a reviewer can read its story.
 
-    It also stays while it has a question that is open, or an answer that it has yet to act on.
+    It also stays while it has an open question, or is paused and has yet to be given an answer.
     """
     later = [Reader.beginning_at(tx.now)]
-    return bool(tx.questions_of(run.id)) or any(
+    asks = any(each.status is QuestionStatus.OPEN or run.state == "paused" for each in tx.questions_of(run.id))
+    return asks or any(
         effect.updated_at >= before or (is_needed(effect, later, tx.now) and not bars_another(effect, tx.now))
         for effect in tx.effects_of(run.id)
     )

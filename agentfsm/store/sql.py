@@ -78,7 +78,7 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Table:
-    """The statements for a table with a column for each field of an attrs class. `key` names the primary key, by default the first."""
+    """The statements for a table with a column for each field of an attrs class. Its key is put first."""
 
     def __init__(self, name: str, cls: type[Any], key: str | None = None) -> None:
         self.name = name
@@ -321,13 +321,9 @@ class SqlTransaction(ABC):
         return self._decoded(_run, self.execute(query, (after_id, before, limit)))
 
     def drop_runs(self, run_ids: Sequence[str]) -> None:
-        for table, column in (
-            ("runs", "id"),
-            ("checkpoints", "run_id"),
-            ("journal", "run_id"),
-            ("questions", "run_id"),
-        ):
-            self._change_all(f"DELETE FROM agentfsm_{table} WHERE {column}", run_ids)
+        self._change_all("DELETE FROM agentfsm_runs WHERE id", run_ids)
+        for table in ("checkpoints", "journal", "questions"):
+            self._change_all(f"DELETE FROM agentfsm_{table} WHERE run_id", run_ids)
 
     def _change_all(self, statement: str, names: Sequence[str], *values: object) -> None:
         """Runs a statement that ends in a column's name, for the rows that have one of `names` there."""
@@ -460,9 +456,8 @@ class SqlTransaction(ABC):
 
     def pauses(self, run_ids: Sequence[str]) -> list[str]:
         which, value = self._among(run_ids)
-        return [
-            id for (id,) in self.execute(f"SELECT id FROM agentfsm_runs WHERE pause_asked AND id {which}", (value,))
-        ]
+        rows = self.execute(f"SELECT id FROM agentfsm_runs WHERE pause_asked AND id {which}", (value,))
+        return [run_id for (run_id,) in rows]
 
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         which, value = self._among(list(run_ids))

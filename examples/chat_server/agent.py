@@ -43,6 +43,7 @@ async def agent(request: RunAgentInput, read_thread: Callable[[], Awaitable[dict
     names = {"role": "role", "content": "content", "toolCalls": "tool_calls", "toolCallId": "tool_call_id"}
     history = [message for run in (await read_thread())["runs"] for message in run["messages"]]
     messages = [{names[name]: value for name, value in message.items() if name in names} for message in history]
+    await tools.run_pending(messages)  # After a pause, this is the refund that has waited for its approval.
     while True:
         async with ask(model="scripted", messages=messages, stream_options={"include_usage": True}) as stream:
             async for _ in stream:  # The endpoint gets each piece of text as it is read here.

@@ -26,7 +26,7 @@ THREAD = "support"
 runs = fsm.Supervisor()
 store = fsm.open_store(":memory:")
 # The page is drawn from /thread, so a run needs no open connection, and outlives a reload.
-chat = Endpoint(runs, agent, store=store, on_disconnect="detach", max_turns=8, grace=2)
+chat = Endpoint(runs, agent, store=store, on_disconnect="detach", max_turns=8, grace=2, pause_after=1)
 
 
 @asynccontextmanager

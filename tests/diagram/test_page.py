@@ -191,10 +191,14 @@ def test_the_first_screen_of_a_long_run_has_the_doubt_and_no_result_is_off_the_s
         show(stored.journal("long"), stored.effects_of("long"))
 
     assert page.inner_text("#why") == "A write gave no answer, and nothing could settle it in time."
-    command = page.locator(".doubt", has_text="May have happened: refund for order 3").locator("code").last
+    command = page.locator(".notice", has_text="May have happened: refund for order 3").locator("code").last
     assert command.inner_text() == f"agentfsm resolve {fsm.uncertain(store)[0].idempotency_key} --not-applied"
     assert command.bounding_box()["y"] < 700
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert (page.locator("h3").count(), page.locator(".entry:visible").count()) == (2, 15)
     results = page.locator("[data-kind=write] .result").all_inner_texts()
-    assert results[2:] == ["replayed, not sent again", "replayed, not sent again", "effect_uncertain"]
+    assert results[2:] == [
+        "replayed, not sent again",
+        "replayed, not sent again",
+        "effect_uncertain (ConnectionResetError)",
+    ]

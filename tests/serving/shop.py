@@ -33,6 +33,7 @@ def shop_agent(model_url, payments_url):
         tools = Tools([find_order, refund, *(fsm.read(client_tool(tool.name)) for tool in request.tools or ())])
         fields = {"role", "content", "tool_calls", "tool_call_id"}
         messages = [message.model_dump(include=fields, exclude_none=True) for message in request.messages]
+        await tools.run_pending(messages)
         while True:
             async with ask(model=user, messages=messages, stream_options={"include_usage": True}) as stream:
                 async for _ in stream:

@@ -2,28 +2,45 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, get_args
 from urllib.parse import quote
 
 from ag_ui import core as ui
-from anyio import to_thread
+from anyio import sleep, to_thread
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from agentfsm import ConversationBusy, Run, RunExists, Store, StoreError, Supervisor, SupervisorClosed, current_step
-from agentfsm.extension import Conflict, Limits, checked_store, checked_text, digest
-from agentfsm.integrations.ag_ui import events, inputs, snapshots
+from agentfsm import (
+    ConversationBusy,
+    NotResumable,
+    Question,
+    Run,
+    RunExists,
+    Store,
+    StoreError,
+    Supervisor,
+    SupervisorClosed,
+    cancel,
+    current_step,
+)
+from agentfsm.extension import Conflict, Limits, RunControl, async_backend, checked_store, checked_text, digest
+from agentfsm.integrations.ag_ui import answers, events, inputs, snapshots
 from agentfsm.integrations.ag_ui.response import EventStream, follow, only
+from agentfsm.integrations.ag_ui.threads import Threads
 from agentfsm.integrations.ag_ui.transcript import Part, Transcript
-from agentfsm.integrations.core import MAY_HAVE_HAPPENED
+from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED
 from agentfsm.store.protocol import Transaction
 
 T = TypeVar("T")
 Disconnect = Literal["cancel", "detach"]
+Args = tuple[Any, ...]
+
+_LOOK_FOR_ANSWERS = 0.5
+"""Seconds between two looks at a paused run's questions."""
 
 
 class Endpoint:
@@ -50,10 +67,9 @@ class Endpoint:
                 raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
         self._runs, self._agent, self._on_disconnect, self._on_conflict = runs, agent, on_disconnect, on_conflict
         self._store = checked_store(store)
-        self._new_run = partial(Run, store=store, **limits)
-        self._new_run()  # A bad limit is refused here, and not at the first request.
-        self._by_conversation: dict[str, list[Transcript]] = {}
-        self._kept: deque[tuple[str, Transcript]] = deque()
+        self._limits = limits
+        Run(store=store, **limits)  # A bad limit is refused here, and not at the first request.
+        self._threads = Threads(runs)
 
     @staticmethod
     def conversation(owner: str, thread_id: str) -> str:
@@ -66,96 +82,150 @@ class Endpoint:
         conversation = self.conversation(owner, given.thread_id)
         # This is asked first, because starting a run supersedes the thread's live one.
         stored = await self._read(lambda tx: tx.run(_run_id(conversation, given.run_id)))
-        transcript = self._find(conversation, given.run_id)
+        transcript = self._shown_to(conversation, given.run_id)
         if transcript is None and stored is not None:
             return EventStream(given, only(events.repeated()))
+        transcript = transcript or await self._start_or_answer(conversation, given, args)
         if transcript is None:
-            replies = inputs.replies(given)
-            transcript = next((t for t in self._of(conversation) if replies.keys() & t.asked.keys()), None)
-            if not replies or _has_new_message(given, transcript):
-                transcript = self._start(conversation, given, args)
-            elif transcript is None:
-                return EventStream(given, only(events.finished(ui.RunFinishedCancelledOutcome())))
-            else:
-                _answer(transcript, given.run_id, replies)
+            return EventStream(given, only(events.finished(ui.RunFinishedCancelledOutcome())))
         part = transcript.parts[given.run_id]
         part.readers += 1
         return EventStream(given, follow(transcript, part, self._runs), partial(self._left, transcript, part))
 
     async def stop(self, request: Request, /, *, owner: str) -> Response:
-        """Cancels the runs of the body's `threadId`, or only its `runId`, and replies with how they ended."""
+        """Cancels the runs of the body's `threadId`, or only its `runId`, and replies with how the live ones ended."""
         given = await inputs.read(request, inputs.StopInput)
         conversation = self.conversation(owner, given.thread_id)
         if given.run_id is None:
             runs = self._runs.cancel(conversation=conversation, cause=events.STOP)
-        elif transcript := self._find(conversation, given.run_id):
-            runs = [transcript.run]
-            transcript.run.cancel(events.STOP)
+        elif transcript := self._shown_to(conversation, given.run_id):
+            runs = [self._runs.get(transcript.run.id) or transcript.run]
+            runs[0].cancel(events.STOP)
         else:
             raise HTTPException(404, "This thread has no such run.")
-        return JSONResponse([events.summary(await run.wait()) for run in runs])
+        summaries = [events.summary(await run.wait()) for run in runs]
+        asking = {question.run_id for question in await self._read(lambda tx: tx.open_questions(conversation))}
+        for run_id in asking if given.run_id is None else asking & {runs[0].id}:
+            await self._blocking(partial(cancel, run_id, store=self._store))
+        return JSONResponse(summaries)
 
     async def thread(self, thread_id: str, /, *, owner: str) -> dict[str, Any]:
         """All that this process knows of a thread now, as JSON data. A page can be drawn from it alone."""
         conversation = self.conversation(owner, thread_id)
-        transcripts = self._of(conversation)[::-1]
+        transcripts = self._threads.of(conversation)
         for transcript in transcripts:
             await transcript.finish(self._runs)
-        return await self._read(snapshots.Thread(conversation, transcripts).with_ledger)
+        return await self._read(snapshots.Thread(conversation, transcripts).with_store)
 
-    async def _read(self, look: Callable[[Transaction], T]) -> T:
-        def read() -> T:
-            with self._store.transaction(write=False) as tx:
-                return look(tx)
-
-        try:
-            return await to_thread.run_sync(read) if self._store.lanes else read()
-        except StoreError as error:
-            raise HTTPException(503, "The server can't reach its store. Try again.") from error
-
-    def _start(self, conversation: str, given: ui.RunAgentInput, args: tuple[Any, ...]) -> Transcript:
-        run = self._new_run(id=_run_id(conversation, given.run_id), conversation=conversation)
-        # Missing tool results are filled in when this run starts, since only then has the previous run ended.
-        transcript = Transcript(run, given, partial(inputs.mend, given, partial(self._result, conversation)))
-        run.observe(transcript)
-        try:
-            self._runs.start(run, self._agent, given, *args, on_conflict=self._on_conflict)
-        except (ConversationBusy, RunExists):
-            raise HTTPException(409, "This thread has a run already. Wait for it, or stop it.") from None
-        except SupervisorClosed:
-            raise HTTPException(503, "The server is shutting down.") from None
-        self._keep(conversation, transcript)
-        return transcript
+    def _shown_to(self, conversation: str, request_id: str) -> Transcript | None:
+        return self._threads.newest(conversation, lambda transcript: request_id in transcript.parts)
 
     def _left(self, transcript: Transcript, part: Part) -> None:
         part.readers -= 1
         if part.ending is None and not part.readers and self._on_disconnect == "cancel":
             transcript.run.cancel(events.DISCONNECT, resumable=True)
 
-    # Transcripts, which are kept as long as the supervisor remembers their runs
+    # Starting and resuming
 
-    def _of(self, conversation: str) -> list[Transcript]:
-        """The newest first."""
-        return self._by_conversation.get(conversation, [])[::-1]
+    async def _start_or_answer(self, conversation: str, given: ui.RunAgentInput, args: Args) -> Transcript | None:
+        """A late answer starts nothing, and is shown how the run went on, if this process knows."""
+        replies = inputs.replies(given)
+        asking = self._threads.newest(conversation, lambda transcript: replies.keys() & transcript.asked.keys())
+        if not replies or _has_new_message(given, asking):
+            run_id = _run_id(conversation, given.run_id)
+            run = Run(id=run_id, conversation=conversation, store=self._store, **self._limits)
+            return self._start(run, conversation, given, args, self._on_conflict)
+        part = asking and asking.part  # It is taken before the answer lets the run go on.
+        questions = await self._blocking(partial(answers.give, replies, asking, self._store, conversation))
+        transcript = await self._resume(conversation, questions, given, args) or asking
+        if transcript is not None:
+            transcript.parts.setdefault(given.run_id, part if part and transcript is asking else transcript.part)
+        return transcript
 
-    def _find(self, conversation: str, run_id: str) -> Transcript | None:
-        return next((transcript for transcript in self._of(conversation) if run_id in transcript.parts), None)
+    async def _resume(
+        self, conversation: str, questions: Sequence[Question], given: ui.RunAgentInput, args: Args
+    ) -> Transcript | None:
+        """The transcript of the attempt that acts on the questions' answers. It starts one if this process has none."""
+        run_id = await self._read(partial(answers.run_to_resume, questions)) if questions else None
+        if run_id is None:
+            return None
+        latest = partial(self._threads.newest, conversation, lambda transcript: transcript.run.id == run_id)
+        if (earlier := latest()) is not None:
+            if RunControl(earlier.run).stop_reason is not None:
+                await earlier.run.wait()
+                await earlier.finish(self._runs)
+            turned_away = (outcome := earlier.run.outcome) is not None and not outcome.stored
+            if not earlier.left_open and not turned_away:
+                return earlier
+        try:
+            run = await self._blocking(partial(Run.resume, run_id, store=self._store, **self._limits))
+        except NotResumable:
+            return None
+        if latest() is not earlier:  # Another request has resumed it meanwhile.
+            return latest()
+        shown = {call.id for message in given.messages for call in getattr(message, "tool_calls", None) or ()}
+        pending = {call_id for question in questions for call_id in events.call_ids(question) & shown}
+        pending.update(asked.call_id for asked in (earlier.left_open if earlier else ()))
+        return self._start(run, conversation, given, args, "queue", pending)
 
-    def _result(self, conversation: str, call_id: str) -> str:
-        results = (transcript.results.get(call_id) for transcript in self._of(conversation))
-        return next((result for result in results if result is not None), MAY_HAVE_HAPPENED.text)
+    def _start(
+        self,
+        run: Run,
+        conversation: str,
+        given: ui.RunAgentInput,
+        args: Args,
+        on_conflict: Conflict,
+        pending: Collection[str] = (),
+    ) -> Transcript:
+        def result_for(call_id: str) -> str:
+            known = self._threads.newest(conversation, lambda transcript: call_id in transcript.results)
+            if call_id in pending:
+                return NEVER_STARTED.text
+            return MAY_HAVE_HAPPENED.text if known is None else known.results[call_id]
 
-    def _keep(self, conversation: str, transcript: Transcript) -> None:
-        self._by_conversation.setdefault(conversation, []).append(transcript)
-        self._kept.append((conversation, transcript))
-        for _ in range(2):  # Two are checked for each one added, so transcripts of forgotten runs can't pile up.
-            conversation, transcript = entry = self._kept.popleft()
-            if self._runs.get(transcript.run.id) is transcript.run:
-                self._kept.append(entry)
-                continue
-            self._by_conversation[conversation].remove(transcript)
-            if not self._by_conversation[conversation]:
-                del self._by_conversation[conversation]
+        # Missing tool results are filled in when this run starts, since only then has the previous run ended.
+        transcript = Transcript(run, given, partial(inputs.mend, given, result_for), pending)
+        run.observe(transcript)
+        try:
+            self._runs.start(run, self._agent, given, *args, on_conflict=on_conflict)
+        except (ConversationBusy, RunExists):
+            raise HTTPException(409, "This thread has a run already. Wait for it, or stop it.") from None
+        except SupervisorClosed:
+            raise HTTPException(503, "The server is shutting down.") from None
+        self._threads.add(conversation, transcript)
+        if self._store.keeps_runs:
+            async_backend().spawn(partial(self._resume_when_answered, conversation, transcript, args))
+        return transcript
+
+    async def _resume_when_answered(self, conversation: str, transcript: Transcript, args: Args) -> None:
+        """For an answer that reaches the store by another way than a request, such as `agentfsm answer`."""
+        run = transcript.run
+        if (outcome := await run.wait()).state != "paused" or not outcome.questions:
+            return
+        await transcript.finish(self._runs)
+        history = [*transcript.request.messages, *snapshots.messages_of(transcript.told)]
+        given = transcript.request.model_copy(update={"messages": history, "run_id": run.id})
+        while self._runs.get(run.id) is run:
+            with suppress(HTTPException):
+                decided = await self._read(lambda tx: tx.decided_questions([each.id for each in outcome.questions]))
+                if await self._resume(conversation, decided, given, args) or len(decided) == len(outcome.questions):
+                    return
+            await sleep(_LOOK_FOR_ANSWERS)
+
+    # The store
+
+    async def _read(self, look: Callable[[Transaction], T]) -> T:
+        def read() -> T:
+            with self._store.transaction(write=False) as tx:
+                return look(tx)
+
+        return await self._blocking(read)
+
+    async def _blocking(self, call: Callable[[], T]) -> T:
+        try:
+            return await to_thread.run_sync(call) if self._store.lanes else call()
+        except StoreError as error:
+            raise HTTPException(503, "The server can't reach its store. Try again.") from error
 
 
 def _run_id(conversation: str, request_id: str) -> str:
@@ -169,15 +239,6 @@ def _has_new_message(given: ui.RunAgentInput, asking: Transcript | None) -> bool
     if asking is None:
         return all(map(inputs.is_abandoned, given.resume or ()))
     return last.id not in asking.message_ids
-
-
-def _answer(transcript: Transcript, run_id: str, replies: dict[str, inputs.Reply]) -> None:
-    """An answer only ever wakes a step that still waits. A late one is shown how the run went on."""
-    with transcript.lock:
-        asked = [(step, replies[id]) for id, (step, _) in transcript.questions().items() if id in replies]
-        for step, value in [(step, inputs.answer_for(step, reply)) for step, reply in asked]:
-            transcript.run.answer(step.id, value)
-        transcript.parts[run_id] = transcript.part
 
 
 def client_tool(name: str) -> Callable[..., Awaitable[Any]]:

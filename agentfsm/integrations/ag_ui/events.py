@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from ag_ui import core as ui
 
-from agentfsm import Effect, Outcome, Usage
+from agentfsm import Effect, NotResumable, Outcome, Question, Usage
 from agentfsm.extension import SHUTTING_DOWN, SUPERSEDED, StepView, digest
 from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
 from agentfsm.machine.codec import dumps
@@ -61,33 +63,44 @@ def tool_result(call_id: str, text: str) -> ui.ToolCallResultEvent:
     return ui.ToolCallResultEvent(message_id=wire_id("result", call_id), tool_call_id=call_id, content=text)
 
 
-def is_client_tool(step: StepView) -> bool:
-    return step.started and step.question is None
+def is_client_tool(question: Question) -> bool:
+    return not question.approval and question.content is None
 
 
-Questions = dict[str, tuple[StepView, str]]
-"""By the id that the client knows it by, each question's step and the id of its tool call."""
+def call_ids(question: Question) -> set[str]:
+    """A client knows a question's call by the model's id for it, or else by one that is made from its step's."""
+    return {wire_id("call", question.step_id), *filter(None, [question.call_id])}
 
 
-def interrupts(questions: Questions) -> list[ui.Interrupt]:
-    return [_interrupt(id, step, call) for id, (step, call) in questions.items() if not is_client_tool(step)]
+def interrupt(question: Question, call_id: str | None, arguments: str | None = None) -> ui.Interrupt:
+    asked = partial(ui.Interrupt, id=question.id, tool_call_id=call_id)
+    if not question.approval:
+        return asked(reason="input_required", message=as_text(question.content))
+    message = f"Allow {question.title}?" if arguments is None else f"Allow {question.name} with {arguments}?"
+    return asked(reason="tool_call", message=message, response_schema=_APPROVAL)
 
 
-def waiting_for(questions: Questions) -> Ending:
-    if asked := interrupts(questions):
-        return finished(ui.RunFinishedInterruptOutcome(interrupts=asked))
-    return finished(ui.RunFinishedSuccessOutcome(pending_tool_call_ids=[call for _, call in questions.values()]))
+class Asked(NamedTuple):
+    """A question as the client is shown it. A tool that the client executes has no interrupt."""
+
+    step: StepView
+    question: Question
+    call_id: str
+    interrupt: ui.Interrupt | None
 
 
-def _interrupt(id: str, step: StepView, call_id: str) -> ui.Interrupt:
-    if step.started:
-        return ui.Interrupt(id=id, reason="input_required", message=as_text(step.question), tool_call_id=call_id)
-    message = f"Allow {step.name} with {arguments_text(step)}?"
-    return ui.Interrupt(id=id, reason="tool_call", message=message, tool_call_id=call_id, response_schema=_APPROVAL)
+def waiting_for(asked: Sequence[Asked], metadata: dict[str, Any] | None = None) -> Ending:
+    if interrupts := [each.interrupt for each in asked if each.interrupt is not None]:
+        return finished(ui.RunFinishedInterruptOutcome(interrupts=interrupts), metadata)
+    return finished(ui.RunFinishedSuccessOutcome(pending_tool_call_ids=[each.call_id for each in asked]), metadata)
 
 
-def ending_of(outcome: Outcome) -> Ending:
+def ending_of(outcome: Outcome, left_open: Sequence[Asked]) -> Ending:
     metadata = {"agentfsm": summary(outcome)}
+    if left_open:
+        return waiting_for(left_open, metadata)
+    if isinstance(outcome.error, NotResumable) and not outcome.stored:
+        return ui.RunErrorEvent(message="The answer is stored, and another worker has the run.", code="elsewhere")
     if outcome.state == "failed" or outcome.stop_reason == "fail":
         return ui.RunErrorEvent(message="The run failed.", code=str(outcome.state), metadata=metadata)
     ending = ui.RunFinishedSuccessOutcome() if outcome.state == "completed" else ui.RunFinishedCancelledOutcome()

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from agentfsm.extension import StepView
+from agentfsm import Question
 from agentfsm.integrations.ag_ui import events
 
 BODY_LIMIT = 32 * 2**20
@@ -66,12 +66,12 @@ def is_abandoned(reply: Reply) -> bool:
     return isinstance(reply, ui.ResumeEntry) and reply.status == "cancelled"
 
 
-def answer_for(step: StepView, reply: Reply) -> Any:
-    if isinstance(reply, ui.ToolMessage) and events.is_client_tool(step):
+def answer_for(question: Question, reply: Reply) -> Any:
+    if isinstance(reply, ui.ToolMessage) and events.is_client_tool(question):
         return reply.content if reply.error is None else f"This call failed: {reply.error}"
     if isinstance(reply, ui.ToolMessage):
-        raise HTTPException(422, f"Answer {step.name} with an entry in resume.")
-    if step.started:
+        raise HTTPException(422, f"Answer {question.name} with an entry in resume.")
+    if not question.approval:
         return None if is_abandoned(reply) else reply.payload
     if is_abandoned(reply):
         return False
@@ -79,14 +79,14 @@ def answer_for(step: StepView, reply: Reply) -> Any:
     match reply.payload:
         case {"approved": bool(approved), **rest} if not rest:
             return approved
-    raise HTTPException(422, f'Answer the approval of {step.name} with the payload {{"approved": true}} or false.')
+    raise HTTPException(422, f'Answer the approval of {question.name} with the payload {{"approved": true}} or false.')
 
 
-def mend(given: ui.RunAgentInput, result_for: Callable[[str], str]) -> list[ui.BaseEvent]:
+def mend(given: ui.RunAgentInput, result_for: Callable[[str], str]) -> list[ui.ToolCallResultEvent]:
     """Gives each tool call that lacks a result its true one, and returns the events that tell the client."""
     answered = {message.tool_call_id for message in given.messages if isinstance(message, ui.ToolMessage)}
     messages: list[ui.Message] = []
-    told: list[ui.BaseEvent] = []
+    told: list[ui.ToolCallResultEvent] = []
     for message in given.messages:
         messages.append(message)
         for call in getattr(message, "tool_calls", None) or ():

@@ -64,7 +64,7 @@ async def follow(transcript: Transcript, part: Part, runs: Supervisor) -> Batche
     while True:
         with transcript.lock:
             batch, ending, changed = part.told[position:], part.ending, transcript.changed
-            asking, ended = bool(transcript.questions()), transcript.run.outcome is not None
+            asking, ended = bool(transcript.waiting()), transcript.run.outcome is not None
         position += len(batch)
         if ending is not None:
             yield [*batch, ending]

@@ -1,4 +1,4 @@
-"""A thread as it stands: its transcripts folded into messages, with what the ledger now says of their writes."""
+"""A thread as it stands: its transcripts folded into messages, with what the store now says of it."""
 
 from __future__ import annotations
 
@@ -17,31 +17,50 @@ Data = dict[str, Any]
 
 
 class Thread:
-    """The transcripts are read as it is made, and the ledger afterwards, so the ledger's word is never the older."""
+    """The transcripts are read as it is made, and the store afterwards, so the store's word is never the older."""
 
     def __init__(self, conversation: str, transcripts: Iterable[Transcript]) -> None:
         self._conversation = conversation
-        self._calls: list[Data] = []
-        self._runs = [self._run(transcript) for transcript in transcripts]
+        self._runs: dict[str, Data] = {}
+        self._told: dict[str, list[ui.BaseEvent]] = {}
+        self._opening: dict[str, list[ui.UserMessage]] = {}
+        for transcript in transcripts:
+            self._add(transcript)
 
-    def _run(self, transcript: Transcript) -> Data:
+    def _add(self, transcript: Transcript) -> None:
+        """The transcripts of a resumed run make one entry, in which the last one's state counts."""
+        run_id = transcript.run.id
+        run = self._runs.setdefault(run_id, {"runId": transcript.request.run_id, "calls": {}})
+        opening, told = self._opening.setdefault(run_id, transcript.opening), self._told.setdefault(run_id, [])
         with transcript.lock:
-            told, outcome = transcript.told, transcript.run.outcome
-            calls = {call_id: _call(transcript, call_id) for call_id in transcript.calls}
-            interrupts = events.interrupts(transcript.questions())
-        self._calls += calls.values()
+            told += transcript.told
+            outcome, asked = transcript.run.outcome, transcript.waiting() or transcript.left_open
+            run["calls"].update({call_id: _call(transcript, call_id) for call_id in transcript.calls})
+        run.update(
+            messages=[message.model_dump(by_alias=True) for message in [*opening, *messages_of(told)]],
+            interrupts=[each.interrupt.model_dump(by_alias=True) for each in asked if each.interrupt is not None],
+            states=[event.value for event in told if isinstance(event, ui.CustomEvent)],
+            summary=None if outcome is None else events.summary(outcome),
+        )
+
+    def with_store(self, tx: Transaction) -> Data:
+        runs, questions = list(self._runs.values()), tx.open_questions(self._conversation)
+        still_open = {question.id for question in questions}
+        for run in runs:
+            if run["summary"] is not None:
+                run["interrupts"] = [each for each in run["interrupts"] if each["id"] in still_open]
+        self._update_effects(tx, [call for run in runs for call in run["calls"].values()])
+        doubts = (effect for effect in operations.awaiting_review(tx) if effect.conversation == self._conversation)
+        interrupts = (events.interrupt(each, each.call_id) for each in questions if not events.is_client_tool(each))
         return {
-            "runId": transcript.request_id,
-            "messages": [message.model_dump(by_alias=True) for message in [*transcript.opening, *_messages(told)]],
-            "calls": calls,
-            "interrupts": [interrupt.model_dump(by_alias=True) for interrupt in interrupts],
-            "states": [event.value for event in told if isinstance(event, ui.CustomEvent)],
-            "summary": None if outcome is None else events.summary(outcome),
+            "runs": runs,
+            "uncertain": [events.doubt(effect) for effect in doubts],
+            "questions": [interrupt.model_dump(by_alias=True) for interrupt in interrupts],
         }
 
-    def with_ledger(self, tx: Transaction) -> Data:
-        last_senders = {call["key"]: call for call in self._calls}
-        for call in self._calls:
+    def _update_effects(self, tx: Transaction, calls: list[Data]) -> None:
+        last_senders = {call["key"]: call for call in calls}
+        for call in calls:
             if call["effect"] is not EffectStatus.UNCERTAIN:
                 continue
             if last_senders[call["key"]] is not call:  # A key is used again only once its write has been ruled out.
@@ -49,8 +68,6 @@ class Thread:
             else:
                 effect = tx.effect(call["key"])
                 call["effect"] = None if effect is None else effect.status
-        doubts = (effect for effect in operations.awaiting_review(tx) if effect.conversation == self._conversation)
-        return {"runs": self._runs, "uncertain": [events.doubt(effect) for effect in doubts]}
 
 
 def _call(transcript: Transcript, call_id: str) -> Data:
@@ -58,14 +75,14 @@ def _call(transcript: Transcript, call_id: str) -> Data:
     record = step.record()
     return {
         "status": "replayed" if record.replayed else record.status,
-        "asked": step in transcript.asked.values(),
+        "asked": step.last_question is not None,
         "error": None if record.error is None else type(record.error).__name__,
         "effect": record.effect_status,
         "key": None if record.replayed or record.effect_status is EffectStatus.NOT_STARTED else record.idempotency_key,
     }
 
 
-def _messages(told: Iterable[ui.BaseEvent]) -> list[ui.Message]:
+def messages_of(told: Iterable[ui.BaseEvent]) -> list[ui.Message]:
     """What a client would have made of these events. Each result follows the message that has its call."""
     said: dict[str, ui.AssistantMessage] = {}
     calls: dict[str, ui.ToolCall] = {}

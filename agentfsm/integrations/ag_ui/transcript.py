@@ -1,12 +1,14 @@
 """One run as AG-UI events, kept so that a client can read them at its own pace, and again.
 
 The protocol has no run that waits: it ends its run at a question, and starts another with the answer. So a transcript
-is in parts, one for each of those. It changes only inside the run's lock.
+is in parts, one for each of those. A run that is resumed gets a new transcript for each attempt.
+
+A transcript changes only under its run's lock.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +18,7 @@ from attrs import define, field
 from agentfsm import Observer, Record, Run, Supervisor, Usage
 from agentfsm.extension import NO_USAGE, RunControl, Signal, StepView
 from agentfsm.integrations.ag_ui import events
+from agentfsm.integrations.core import NEVER_STARTED
 from agentfsm.machine.step import StepKind
 
 
@@ -28,7 +31,14 @@ class Part:
 
 
 class Transcript(Observer):
-    def __init__(self, run: Run, request: ui.RunAgentInput, on_start: Callable[[], list[ui.BaseEvent]]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        request: ui.RunAgentInput,
+        mend: Callable[[], list[ui.ToolCallResultEvent]],
+        pending: Iterable[str] = (),
+    ) -> None:
+        """`pending` are the ids of the calls that an earlier attempt has shown the client without a result."""
         self.run = run
         self.lock = RunControl(run).lock
         self.part = Part()
@@ -38,15 +48,20 @@ class Transcript(Observer):
         """By the client's run id."""
         self.changed = Signal()
         self.message_ids = {message.id for message in request.messages}
-        self.request_id = request.run_id
+        self.request = request
         self.opening = [message for message in request.messages[-1:] if isinstance(message, ui.UserMessage)]
-        """The user's message that started the run, if one did."""
+        """The user's message that the request ended with, if it did."""
         self.calls: dict[str, StepView] = {}
         self.results: dict[str, str] = {}
         """Both are by the tool call's id."""
-        self.asked: dict[str, StepView] = {}
-        """Each step that has awaited an answer, by the id that the client knows its question by."""
-        self._on_start = on_start
+        self.asked: dict[str, events.Asked] = {}
+        """By the id that the client knows each question by."""
+        self.left_open: list[events.Asked] = []
+        """The questions that have outlived the run. An answer to one of them resumes it."""
+        self._mend = mend
+        self._pending = set(pending)
+        self._cut_off: set[StepView] = set()
+        """The steps that a stop has found waiting for an answer. The outcome says whether they get a result."""
         self._taken = {call.id for m in request.messages for call in getattr(m, "tool_calls", None) or ()}
         self._open: dict[StepView, str | None] = {}
         """With its tool call's id, if the client is shown it as one."""
@@ -69,12 +84,14 @@ class Transcript(Observer):
 
     def run_started(self, run: Run) -> None:
         if run is self.run:
-            self._add(*self._on_start())
+            self._add(*(result for result in self._mend() if result.tool_call_id not in self._pending))
             self._tell_state()
 
     def recorded(self, record: Record, step: StepView | None) -> None:
+        if record.source == "awaiting_input" and record.stop_reason is not None:
+            self._cut_off.update(_with_outer_steps(step))
         # A step has its result only after its last row, and the run's row for that comes next.
-        for closed in [each for each in self._open if each.closed]:
+        for closed in [each for each in self._open if each.closed and each not in self._cut_off]:
             self._close(closed)
         if step is None:
             self._tell_state()
@@ -105,13 +122,20 @@ class Transcript(Observer):
                 self._message_id = events.wire_id("message", step.id)
         elif call_id is None and (asks or _is_outermost(step)):
             call_id = self._announce(step)
-        if asks and call_id is not None:
-            own_id = events.wire_id("question", f"{step.id}:{len(self.asked)}")
-            self.asked[call_id if events.is_client_tool(step) else own_id] = step
+        if asks and call_id is not None and (question := step.last_question) is not None:
+            if events.is_client_tool(question):
+                self.asked[call_id] = events.Asked(step, question, call_id, None)
+            else:
+                interrupt = events.interrupt(question, call_id, events.arguments_text(step))
+                self.asked[question.id] = events.Asked(step, question, call_id, interrupt)
         self._add()
 
     def _announce(self, step: StepView) -> str:
         call_id = step.tool_call_id
+        if call_id is not None and call_id in self._pending:
+            self._pending.remove(call_id)
+            self._open[step], self.calls[call_id] = call_id, step
+            return call_id
         if not call_id or call_id in self._taken:  # Models reuse ids, and a client would take two calls for one.
             call_id = events.wire_id("call", step.id)
         self._taken.add(call_id)
@@ -138,16 +162,15 @@ class Transcript(Observer):
 
     # Ending a part
 
-    def questions(self) -> events.Questions:
-        """Those that are open."""
-        latest = {step: id for id, step in self.asked.items()}
-        waiting = [step for step in latest if step.status == "awaiting_input" and not step.interrupted]
-        return {latest[step]: (step, self._open[step] or "") for step in waiting}
+    def waiting(self) -> list[events.Asked]:
+        """The questions that a live step awaits the answer to."""
+        latest = {asked.step: asked for asked in self.asked.values()}
+        return [asked for step, asked in latest.items() if step.status == "awaiting_input" and not step.interrupted]
 
     def pause(self) -> None:
         """Ends the part at its questions, unless a tool is still at work."""
-        questions = self.questions()
-        waiting = {each for step, _ in questions.values() for each in _with_outer_steps(step)}
+        questions = self.waiting()
+        waiting = {each for asked in questions for each in _with_outer_steps(asked.step)}
         working = (step for step in self._open if step.status == "running" and step not in waiting)
         if questions and all(step.kind is StepKind.MODEL for step in working):
             for step in list(self._speaking):
@@ -168,8 +191,10 @@ class Transcript(Observer):
     def _finish(self, answer: object) -> None:
         """An answer in text is sent now, unless it has just been streamed."""
         if self.part.ending is None and (outcome := self.run.outcome) is not None:
-            for step in list(self._open):
-                self._close(step)
+            if outcome.state in ("paused", "cancelled"):
+                stored = {question.id for question in outcome.questions}
+                self.left_open = [asked for asked in self.asked.values() if asked.question.id in stored]
+            self._close_calls()
             if isinstance(answer, str) and not "".join(self._said).rstrip().endswith(answer.strip()):
                 message_id = events.wire_id("answer", self.run.id)
                 self._add(
@@ -177,7 +202,19 @@ class Transcript(Observer):
                     ui.TextMessageContentEvent(message_id=message_id, delta=answer),
                     ui.TextMessageEndEvent(message_id=message_id),
                 )
-            self._end_part(events.ending_of(outcome))
+            self._end_part(events.ending_of(outcome, self.left_open))
+
+    def _close_calls(self) -> None:
+        """A call whose question is left open gets no result, since a resume will give it its true one."""
+        resumable = {step for asked in self.left_open for step in _with_outer_steps(asked.step)}
+        for step, call_id in list(self._open.items()):
+            if step not in resumable:
+                self._close(step)
+            elif call_id is not None:
+                self.results[call_id] = events.result_text(step)
+        for call_id in self._pending:
+            self.results[call_id] = NEVER_STARTED.text
+            self._add(events.tool_result(call_id, NEVER_STARTED.text))
 
     def _end_part(self, ending: events.Ending) -> None:
         ending.usage = events.token_usage(self.part.usage)

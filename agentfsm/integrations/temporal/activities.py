@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from agentfsm import NotResumable, Outcome, Run, RunExists, Store
+from agentfsm import NotResumable, Outcome, QuestionStatus, Run, RunExists, Store
 from agentfsm.extension import Limits, RunControl
 from agentfsm.integrations.temporal import reports
 from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import (
     ATTEMPT,
+    AWAIT_ANSWERS,
     AWAIT_VERDICTS,
     CANCEL,
     HEARTBEAT_TIMEOUT,
@@ -78,7 +79,7 @@ class Activities:
             call = self._agent.bind(assignment.request.arguments)
         except TypeError as error:
             raise _refusal(error) from error
-        found = None if first else await self._unowned(assignment.run_id, _was_cut_short)
+        found = None if first else await self._unowned(assignment.run_id, partial(_was_cut_short, assignment))
         while not isinstance(found, Report):
             # Both instants are on the server's clock, so a worker's may be wrong.
             ends_at, now = assignment.ends_at, info.started_time.timestamp() + clock() - began
@@ -126,6 +127,22 @@ class Activities:
         if waiting := await self._transact(awaited, write=False):
             raise _again(f"The run waits for a verdict: agentfsm resolve {waiting[0]}")
 
+    @activity.defn(name=AWAIT_ANSWERS)
+    async def await_answers(self, run_id: str, question_ids: list[str]) -> bool:
+        """True once a question has an answer. False once none can come: they are closed, or the run's end is final."""
+
+        def verdict(tx: Transaction) -> bool | None:
+            run, decided = tx.run(run_id), tx.decided_questions(question_ids)
+            if run is None or not operations.is_resumable(run):
+                return False
+            if any(question.status is not QuestionStatus.CLOSED for question in decided):
+                return True
+            return False if decided and len(decided) == len(question_ids) else None
+
+        if (answered := await self._transact(verdict, write=False)) is None:
+            raise _again("The run is paused. See agentfsm questions.")
+        return answered
+
     @activity.defn(name=CANCEL)
     async def cancel(self, run_id: str) -> Report | None:
         """Cancels the run in the store. Returns its report, or `None` while a worker still owns it."""
@@ -145,10 +162,10 @@ async def _beat() -> None:
         await asyncio.sleep(HEARTBEAT.total_seconds())
 
 
-def _was_cut_short(tx: Transaction, run: StoredRun) -> bool:
-    """Whether the run's worker died or handed it over, or its uncertain writes have all been settled."""
+def _was_cut_short(assignment: Assignment, tx: Transaction, run: StoredRun) -> bool:
+    """Whether the run's worker died or handed it over, or what it has waited for has come."""
     reviewed = run.state == "effect_uncertain" and not operations.uncertain_of(tx, run.id)
-    return reviewed or run.stop_reason in ("owner_lost", "cancel")
+    return reviewed or (run.state == "paused" and assignment.reviewed) or run.stop_reason in ("owner_lost", "cancel")
 
 
 async def _heed_workflow(run: Run) -> None:

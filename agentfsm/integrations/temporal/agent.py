@@ -13,11 +13,19 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, WorkflowAlreadyStartedError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
-from agentfsm import Outcome, Run, RunExists, RunStopped, Store
+from agentfsm import Outcome, Run, RunExists, RunStopped, Store, open_store
 from agentfsm.extension import STOPPED_IN, Limits, checked_store, checked_text
 from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
 from agentfsm.integrations.temporal.typed import TypedAgent
-from agentfsm.integrations.temporal.workflow import HEARTBEAT_TIMEOUT, MEMO, WORKFLOW, Report, Request, RunWorkflow
+from agentfsm.integrations.temporal.workflow import (
+    HEARTBEAT_TIMEOUT,
+    MEMO,
+    RESUME,
+    WORKFLOW,
+    Report,
+    Request,
+    RunWorkflow,
+)
 from agentfsm.machine.codec import from_data
 
 T = TypeVar("T")
@@ -48,7 +56,8 @@ class TemporalAgent(Generic[T]):
         self.task_queue = checked_text("task_queue", task_queue)
         self._agent = TypedAgent(agent)
         self._limits = limits
-        self._deadline = Run(**limits).remaining  # Bad limits are refused here, and not in each retry.
+        # Bad limits are refused here, and not in each retry.
+        self._deadline = Run(store=open_store(":memory:"), **limits).remaining
 
     def worker(self, client: Client, store: Store, **options: Any) -> Worker:
         """A worker for the task queue, with any of `Worker`'s options. All of them must share one store."""
@@ -59,7 +68,13 @@ class TemporalAgent(Generic[T]):
             client,
             task_queue=self.task_queue,
             workflows=[RunWorkflow, *options.pop("workflows", ())],
-            activities=[ours.attempt, ours.await_verdicts, ours.cancel, *options.pop("activities", ())],
+            activities=[
+                ours.attempt,
+                ours.await_verdicts,
+                ours.await_answers,
+                ours.cancel,
+                *options.pop("activities", ()),
+            ],
             **{**_WORKER_DEFAULTS, **options},
         )
 
@@ -103,6 +118,10 @@ class RemoteRun(Generic[T]):
     async def cancel(self) -> None:
         """Asks for a hard stop, for good. `wait` returns once the run has settled."""
         await self.handle.cancel()
+
+    async def resume(self) -> None:
+        """Continues a run that `fsm.pause` has paused. One that waits for an answer goes on by itself."""
+        await self.handle.signal(RESUME)
 
     async def wait(self) -> Outcome:
         """The outcome, once there is one. It never raises for a stop."""

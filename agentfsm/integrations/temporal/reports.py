@@ -66,6 +66,7 @@ def from_store(tx: Transaction, run: StoredRun) -> Report:
         phase=run.phase,
         steps=tuple(steps.values()),
         uncertain=tuple(operations.uncertain_of(tx, run.id)),
+        questions=tuple(tx.questions_of(run.id) if run.state == "paused" else ()),
         turns=run.spending.turns,
         usage=run.spending.usage,
         seconds=run.spending.seconds,

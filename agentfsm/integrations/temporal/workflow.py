@@ -1,4 +1,4 @@
-"""The workflow of one run: attempts until it ends, a wait for each verdict, and a cancel that lets it settle.
+"""The workflow of one run: attempts until it ends, a wait for each verdict or answer, and a cancel that lets it settle.
 
 Temporal replays this code. A change to the order of its commands needs `workflow.patched`.
 """
@@ -9,6 +9,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -17,6 +18,7 @@ from temporalio.exceptions import ActivityError, ApplicationError
 
 WORKFLOW = "agentfsm.run"
 ATTEMPT, AWAIT_VERDICTS, CANCEL = "agentfsm.attempt", "agentfsm.await_verdicts", "agentfsm.cancel"
+AWAIT_ANSWERS, RESUME = "agentfsm.await_answers", "agentfsm.resume"
 MEMO = "agentfsm.report"
 """A workflow that ends as cancelled has neither a result nor details, so its report is in this memo."""
 
@@ -45,6 +47,7 @@ class Assignment:
     ends_at: float | None
     """Unix time."""
     reviewed: bool = False
+    """The workflow has waited for a person: for verdicts, for an answer, or to be resumed."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,11 @@ class Report:
 @workflow.defn(name=WORKFLOW, sandboxed=False)
 class RunWorkflow:
     _attempt: workflow.ActivityHandle[Report] | None = None
+    _resume_asked = False
+
+    @workflow.signal(name=RESUME)
+    def resume(self) -> None:
+        self._resume_asked = True
 
     @workflow.run
     async def run(self, request: Request) -> Report:
@@ -92,17 +100,31 @@ class RunWorkflow:
                 cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             )
             report = await asyncio.shield(self._attempt)
-            outcome = report.outcome
-            if not (outcome["uncertain"] and outcome["resumable"]) or outcome["stop_reason"] == "cancel":
+            asked_at = workflow.time()
+            if not await self._await_people(report.outcome):
                 return report
-            # The activity polls by failing and being retried, which adds nothing to the workflow's history.
-            keys, asked_at = [effect["idempotency_key"] for effect in outcome["uncertain"]], workflow.time()
-            await workflow.execute_activity(
-                AWAIT_VERDICTS, args=[info.workflow_id, keys], start_to_close_timeout=_STORE_CALL, retry_policy=_RETRY
-            )
             if ends_at is not None:  # Time spent waiting for a person doesn't count against the deadline.
                 ends_at += workflow.time() - asked_at
             assignment = replace(assignment, ends_at=ends_at, reviewed=True)
+
+    async def _await_people(self, outcome: dict[str, Any]) -> bool:
+        """Whether the run goes on. Each activity polls by failing and being retried, which adds no history."""
+        poll = partial(workflow.start_activity, start_to_close_timeout=_STORE_CALL, retry_policy=_RETRY)
+        run_id = workflow.info().workflow_id
+        if not outcome["resumable"] or outcome["stop_reason"] == "cancel":
+            return False
+        if outcome["uncertain"]:
+            await poll(AWAIT_VERDICTS, args=[run_id, [effect["idempotency_key"] for effect in outcome["uncertain"]]])
+            return True
+        if outcome["state"] != "paused":
+            return False
+        answered = poll(AWAIT_ANSWERS, args=[run_id, [question["id"] for question in outcome["questions"]]])
+        try:
+            await workflow.wait_condition(lambda: self._resume_asked or answered.done())
+        finally:
+            answered.cancel()
+        resumed, self._resume_asked = self._resume_asked, False
+        return resumed or bool(answered.result())
 
     async def _cancel(self) -> Report:
         """Cancels by both routes: the store's is quick, and Temporal's works even while the store is down."""

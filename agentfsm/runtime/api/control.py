@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
 from typing import Any, cast
 
 from agentfsm.concurrency.backends import Backend
+from agentfsm.machine.questions import Question
 from agentfsm.machine.run import RunState
 from agentfsm.runtime.api.run import Run
 from agentfsm.runtime.lifecycle.agent import TriggerFor
@@ -67,6 +68,12 @@ class RunControl:
         with self._attempt.lock:
             for phases in self._attempt.all_phases:
                 phases.note_tools(names)
+
+    @property
+    def earlier_questions(self) -> Sequence[Question]:
+        """For a resume that has started: the questions that it will be given the answers to, if it asks them again."""
+        session = self._attempt.root.session
+        return () if session is None else session.earlier_questions
 
     def translate_errors(self, trigger_for: TriggerFor) -> None:
         """If the agent raises an error for which this returns a stop's trigger, the run ends with that reason."""

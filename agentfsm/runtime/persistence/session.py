@@ -22,6 +22,7 @@ from attrs import evolve
 
 from agentfsm.machine.effects import Effect, EffectTrigger, Finding
 from agentfsm.machine.ledger import Reader, Timeline, is_lost
+from agentfsm.machine.questions import Question
 from agentfsm.machine.run import ENDS, RunState
 from agentfsm.runtime.base.core import AttemptCore
 from agentfsm.runtime.base.position import TrackedPosition
@@ -49,6 +50,8 @@ class StoreSession:
     """The checkpoint that a resume goes back to."""
     lost_since_checkpoint: Sequence[Effect] = ()
     """The run's own writes that a resume is expected to ask for again."""
+    earlier_questions: Sequence[Question] = ()
+    """Those that earlier attempts have left open, or answered and unspent."""
     _resuming = False
     _with_ending: Action | None = None
     _row: StoredRun | None = None
@@ -248,6 +251,7 @@ class StoreSession:
                 row = operations.resume(tx, root.id, self.token)
                 restored, uncertain = tx.checkpoint(root.id), operations.uncertain_of(tx, root.id)
                 lost = [effect for effect in tx.effects_of(root.id) if is_lost(effect, row.reader)]
+                self.earlier_questions = tx.questions_of(root.id)
             else:
                 phase = None if root.phases is None else root.phases.position.current.phase
                 row = StoredRun(id=root.id, conversation=self.conversation, phase=phase, owner=self.token)

@@ -56,7 +56,7 @@ function draw() {
   const items = itemsOf(thread);
   items.forEach(({ id }) => unsent.delete(id));
   drawLog([...items, ...unsent.values()].map(withRequest));
-  const live = unsent.size > 0 || thread.runs.some((run) => !run.summary);
+  const live = unsent.size > 0 || thread.runs.some((run) => !run.summary || run.interrupts.length);
   if (!live) requests.delete("stop");
   $("#stop").disabled = !live || requests.get("stop") === "sending";
   $("#not-stopped").hidden = requests.get("stop") !== "failed";

@@ -28,7 +28,7 @@ function said({ id, role, content, toolCalls = [], metadata }, run) {
 }
 
 function ending({ runId, summary }) {
-  if (!summary || summary.state === "completed") return [];
+  if (!summary || ["completed", "paused"].includes(summary.state)) return [];
   const text = WHY_IT_STOPPED[summary.cause ?? summary.stopReason] ?? "Something went wrong on our side.";
   return [{ id: `${runId} ending`, look: "note", text }];
 }
