@@ -7,7 +7,7 @@ from typing import Any
 
 from agentfsm.integrations.core import Answered, Asked, Result
 from agentfsm.integrations.core.content import shown
-from agentfsm.integrations.core.loop import Loop, Request, part
+from agentfsm.integrations.core.loop import Loop, Request, Results, part
 
 
 class Tools(Loop):
@@ -33,8 +33,20 @@ class Tools(Loop):
     def _is_paused(self, reply: Any) -> bool:
         return part(reply, "stop_reason") in ("pause_turn", "compaction")
 
-    def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
+    def _messages(self, results: Results) -> list[Any]:
         return [{"role": "user", "content": [_result(request, result) for request, result in results]}]
+
+    def _last_turn(self, messages: list[Any]) -> tuple[list[Request], int]:
+        ends_in_results = bool(messages) and {part(block, "type") for block in _blocks(messages[-1])} == {"tool_result"}
+        position = len(messages) - ends_in_results
+        blocks = _blocks(messages[position - 1]) if position else []
+        return [_request(block, cut_off=False) for block in blocks if part(block, "type") == "tool_use"], position
+
+    def _merged(self, earlier: list[Any], results: Results) -> list[Any]:
+        replaced = {request.id for request, _ in results}
+        blocks = (block for message in earlier for block in _blocks(message))
+        kept = [block for block in blocks if part(block, "tool_use_id") not in replaced]
+        return [{"role": "user", "content": [*kept, *(_result(request, result) for request, result in results)]}]
 
     def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]:
         for message in messages:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
-from agentfsm.integrations.core import Answered, Asked, Result
+from agentfsm.integrations.core import Answered, Asked
 from agentfsm.integrations.core.content import shown
-from agentfsm.integrations.core.loop import Loop, Request, part
+from agentfsm.integrations.core.loop import Loop, Request, Results, part
 from agentfsm.machine.codec import is_pydantic
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -36,8 +37,24 @@ class Tools(Loop):
             raise ValueError("Tools can't run a function_call. Ask the model with tools=, not functions=.")
         return [_chat_call(call, cut_off) for call in part(reply, "tool_calls") or ()]
 
-    def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]:
+    def _messages(self, results: Results) -> list[Any]:
         return [_message(request, result.flagged) for request, result in results]
+
+    def _last_turn(self, messages: list[Any]) -> tuple[list[Request], int]:
+        position = len(messages)
+        while position and _answered_call(messages[position - 1]) is not None:
+            position -= 1
+        requests: list[Request] = []
+        for message in takewhile(_is_of_a_reply, reversed(messages[:position])):
+            if calls := part(message, "tool_calls"):
+                return [_chat_call(call, False) for call in calls], position
+            if part(message, "type") in _CALLS:
+                requests.insert(0, _item(message, False))
+        return requests, position
+
+    def _merged(self, earlier: list[Any], results: Results) -> list[Any]:
+        replaced = {request.id for request, _ in results}
+        return [message for message in earlier if _answered_call(message) not in replaced] + self._messages(results)
 
     def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]:
         for message in messages:
@@ -49,6 +66,17 @@ class Tools(Loop):
                 yield Answered(part(message, "tool_call_id"), part(message, "content"))
             elif part(message, "type") in ("function_call_output", "custom_tool_call_output"):
                 yield Answered(part(message, "call_id"), part(message, "output"))
+
+
+def _answered_call(message: Any) -> str | None:
+    """The id of the call, if the message is a result."""
+    is_output = str(part(message, "type")).endswith("_output")
+    call_id: str | None = part(message, "call_id" if is_output else "tool_call_id")
+    return call_id
+
+
+def _is_of_a_reply(message: Any) -> bool:
+    return part(message, "role") in ("assistant", None) and _answered_call(message) is None
 
 
 def _chat_call(call: Any, cut_off: bool) -> Request:

@@ -15,6 +15,7 @@ from typing import Annotated
 import anyio
 
 import agentfsm as fsm
+from agentfsm.integrations.openai import Tools
 
 NOT_A_FUNCTION = 7
 FLOW = fsm.Definition(
@@ -71,6 +72,23 @@ def refund_if_approved():
         return fsm.write(pay, approve=True)("42")["id"]
     except fsm.NotApproved:
         return "declined"
+
+
+@fsm.model
+def scripted(messages):
+    call = {"id": "c1", "type": "function", "function": {"name": "pay", "arguments": '{"order": "42"}'}}
+    return {"role": "assistant", **({"content": messages[-1]["content"]} if messages else {"tool_calls": [call]})}
+
+
+def refund_in_a_loop():
+    run, tools = fsm.current_run(), Tools([fsm.write(pay, subject=lambda order: order, approve=True)])
+    messages = run.restored or []
+    tools.run_pending_sync(messages)
+    while True:
+        messages.append(reply := scripted(messages))
+        run.checkpoint_sync(messages)
+        if not tools.run_sync(reply, messages):
+            return reply["content"]
 
 
 def refund_in_a_phase():

@@ -187,10 +187,10 @@ async def test_a_checkpoint_spends_the_answers_before_it(shop):
 
 
 async def test_a_live_run_takes_an_answer_from_the_store_and_any_object_from_its_own_process(shop):
-    run, thing = shop.new(pause_after=None), threading.Lock()
+    run, thing = shop.new(pause_after=None), object()
 
     async def agent():
-        return await shop.agent(), await pick("lock")
+        return await shop.agent(), await pick("thing")
 
     async with running(run, agent) as ending:
         await eventually(lambda: run.waiting)

@@ -20,6 +20,7 @@ class Job:
     lookup: bool = True
     freeze: bool = False
     """A worker that may stops itself just before the write."""
+    approve: bool = False
     then: str = "return"
 
 
@@ -59,7 +60,10 @@ async def refund(url: str, order_id: str, cents: int) -> Refund:
 
 async def refunder(job: Job) -> Refund:
     write = fsm.write(
-        refund, subject=lambda url, order_id: [url, order_id], reconcile=find_refund if job.lookup else None
+        refund,
+        subject=lambda url, order_id: [url, order_id],
+        reconcile=find_refund if job.lookup else None,
+        approve=job.approve,
     )
     await think()
     order = await find_order(job)

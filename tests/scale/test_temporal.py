@@ -237,3 +237,39 @@ async def test_a_sync_agent_runs_on_a_sqlite_store(fleet, client, tmp_path):
     with fsm.open_store(tmp_path / "runs.db") as store:
         async with agent.worker(client, store):
             assert await (await agent.start(client, Decimal("0.1"), Decimal("0.2"))).result() == Decimal("0.3")
+
+
+async def paused_at_its_question(pair, client, payments, **options):
+    run = await pair.agent().start(client, Job(payments.url, approve=True), **options)
+    await until(lambda: pending(run, "await_answers"))
+    (question,) = (each for each in fsm.questions(pair.store) if each.run_id == run.id)
+    assert (pair.stored("run", run).state, payments.keys) == ("paused", [])
+    return run, question
+
+
+async def test_a_paused_run_goes_on_by_itself_when_its_answer_comes(pair, client, payments):
+    run, question = await paused_at_its_question(pair, client, payments)
+    fsm.answer(question.id, True, store=pair.store)
+    assert (await run.result(), len(payments.keys)) == (REFUND, 1)
+    await Replayer(workflows=[RunWorkflow]).replay_workflow(await run.handle.fetch_history())
+
+
+@pytest.mark.parametrize("by", ["cancel", "new run"])
+async def test_a_paused_run_ends_when_no_answer_can_come(pair, client, payments, by):
+    run, question = await paused_at_its_question(pair, client, payments, conversation=by)
+    await (run.cancel() if by == "cancel" else fsm.Run(store=pair.store, conversation=by).execute(int))
+    await stopped(run, fsm.RunPaused)
+    assert (fsm.answer(question.id, True, store=pair.store), payments.keys) == (False, [])
+
+
+async def test_a_run_that_was_paused_by_id_waits_to_be_resumed(pair, client, payments):
+    payments.fail_next("hang_before_landing", on="order")
+    run = await pair.agent().start(client, Job(payments.url))
+    await asyncio.to_thread(payments.held.wait)
+    assert fsm.pause(run.id, store=pair.store)
+    await until(lambda: pair.stored("run", run).state == "draining")
+    payments.release()
+    await until(lambda: pending(run, "await_answers"))
+    await run.resume()
+    assert (await run.result(), len(payments.keys)) == (REFUND, 1)
+    await Replayer(workflows=[RunWorkflow]).replay_workflow(await run.handle.fetch_history())

@@ -32,7 +32,9 @@ async def main(address, url, queue):
     logging.basicConfig(level=logging.INFO)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    agent = TemporalAgent(refunder, task_queue=queue, grace=float(os.environ.get("GRACE", 5)), max_turns=5)
+    agent = TemporalAgent(
+        refunder, task_queue=queue, grace=float(os.environ.get("GRACE", 5)), max_turns=5, pause_after=0
+    )
     interceptors = [DiesBeforeReporting()] if "DIE_BEFORE_REPORTING" in os.environ else []
     with fsm.open_store(url) as store:
         async with agent.worker(await Client.connect(address), store, interceptors=interceptors):

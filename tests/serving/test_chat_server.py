@@ -71,7 +71,7 @@ def test_a_doubt_outlives_a_reload_and_trying_again_shows_the_guard(chat, url):
     stop_a_refund(chat, 0, "Refund order 13")
     expect(chat.locator("#diagram .current")).to_have_id("run-effect_uncertain")
     stranger = httpx.get(f"{url}/thread", headers={"cookie": f"visitor={'0' * 32}"}, trust_env=False)
-    assert stranger.json() == {"runs": [], "uncertain": []}
+    assert stranger.json() == {"runs": [], "uncertain": [], "questions": []}
     chat.reload()
     press(chat, "Try again")
     expect_refund(chat, 1, "Not sent again: the earlier one may have been paid")
@@ -90,12 +90,23 @@ def test_a_second_doubt_about_one_refund_gets_a_card_of_its_own(chat):
     expect_refund(chat, 0, "It did not go through")
 
 
+def test_stop_and_a_new_message_each_take_a_paused_approval_away(chat):
+    for number, ends in enumerate([lambda: press(chat, "Stop"), lambda: say(chat, "Refund order 500")]):
+        press(chat, "Refund order 77")
+        expect_refund(chat, number, "until you approve it")
+        expect(chat.locator("#diagram .current")).to_have_id("run-paused")
+        ends()
+        expect_refund(chat, number, "Not sent.")
+    expect(chat.locator(".assistant").last).to_contain_text("can't find that order")
+
+
 def test_an_approval_outlives_a_reload_and_a_failed_click_and_shows_the_choice(chat):
     press(chat, "Refund order 77")
     press(chat, "Decline")
     expect_refund(chat, 0, "You declined it")
     press(chat, "Refund order 77")
     expect_refund(chat, 1, "Refund of $249.00 for order 77")
+    expect(chat.locator("#diagram .current")).to_have_id("run-paused")
     chat.reload()
     chat.route("**/agent", lambda route: route.abort(), times=1)
     press(chat, "Approve")

@@ -137,7 +137,9 @@ class Endpoint:
             return self._start(run, conversation, given, args, self._on_conflict)
         part = asking and asking.part  # It is taken before the answer lets the run go on.
         questions = await self._blocking(partial(answers.give, replies, asking, self._store, conversation))
-        transcript = await self._resume(conversation, questions, given, args) or asking
+        transcript = await self._resume(conversation, questions, given, args)
+        if transcript is None and asking is not None and not asking.left_open:
+            transcript = asking
         if transcript is not None:
             transcript.parts.setdefault(given.run_id, part if part and transcript is asking else transcript.part)
         return transcript
@@ -153,7 +155,6 @@ class Endpoint:
         if (earlier := latest()) is not None:
             if RunControl(earlier.run).stop_reason is not None:
                 await earlier.run.wait()
-                await earlier.finish(self._runs)
             turned_away = (outcome := earlier.run.outcome) is not None and not outcome.stored
             if not earlier.left_open and not turned_away:
                 return earlier
@@ -202,7 +203,6 @@ class Endpoint:
         run = transcript.run
         if (outcome := await run.wait()).state != "paused" or not outcome.questions:
             return
-        await transcript.finish(self._runs)
         history = [*transcript.request.messages, *snapshots.messages_of(transcript.told)]
         given = transcript.request.model_copy(update={"messages": history, "run_id": run.id})
         while self._runs.get(run.id) is run:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from agentfsm import EffectStatus
+from agentfsm import EffectStatus, Outcome, QuestionStatus
 from agentfsm.integrations.ag_ui import events
 from agentfsm.integrations.ag_ui.transcript import Transcript
 from agentfsm.store import operations
@@ -21,34 +21,12 @@ class Thread:
 
     def __init__(self, conversation: str, transcripts: Iterable[Transcript]) -> None:
         self._conversation = conversation
-        self._runs: dict[str, Data] = {}
-        self._told: dict[str, list[ui.BaseEvent]] = {}
-        self._opening: dict[str, list[ui.UserMessage]] = {}
+        self._runs: dict[str, _Run] = {}
         for transcript in transcripts:
-            self._add(transcript)
-
-    def _add(self, transcript: Transcript) -> None:
-        """The transcripts of a resumed run make one entry, in which the last one's state counts."""
-        run_id = transcript.run.id
-        run = self._runs.setdefault(run_id, {"runId": transcript.request.run_id, "calls": {}})
-        opening, told = self._opening.setdefault(run_id, transcript.opening), self._told.setdefault(run_id, [])
-        with transcript.lock:
-            told += transcript.told
-            outcome, asked = transcript.run.outcome, transcript.waiting() or transcript.left_open
-            run["calls"].update({call_id: _call(transcript, call_id) for call_id in transcript.calls})
-        run.update(
-            messages=[message.model_dump(by_alias=True) for message in [*opening, *messages_of(told)]],
-            interrupts=[each.interrupt.model_dump(by_alias=True) for each in asked if each.interrupt is not None],
-            states=[event.value for event in told if isinstance(event, ui.CustomEvent)],
-            summary=None if outcome is None else events.summary(outcome),
-        )
+            self._runs.setdefault(transcript.run.id, _Run(transcript)).add(transcript)
 
     def with_store(self, tx: Transaction) -> Data:
-        runs, questions = list(self._runs.values()), tx.open_questions(self._conversation)
-        still_open = {question.id for question in questions}
-        for run in runs:
-            if run["summary"] is not None:
-                run["interrupts"] = [each for each in run["interrupts"] if each["id"] in still_open]
+        runs, questions = [run.with_store(tx) for run in self._runs.values()], tx.open_questions(self._conversation)
         self._update_effects(tx, [call for run in runs for call in run["calls"].values()])
         doubts = (effect for effect in operations.awaiting_review(tx) if effect.conversation == self._conversation)
         interrupts = (events.interrupt(each, each.call_id) for each in questions if not events.is_client_tool(each))
@@ -68,6 +46,40 @@ class Thread:
             else:
                 effect = tx.effect(call["key"])
                 call["effect"] = None if effect is None else effect.status
+
+
+class _Run:
+    """The transcripts of one run's attempts. The last one says where it stands."""
+
+    def __init__(self, first: Transcript) -> None:
+        self._first = first
+        self._told: list[ui.BaseEvent] = []
+        self._calls: Data = {}
+        self._outcome: Outcome | None = None
+        self._asked: list[events.Asked] = []
+        self._results: dict[str, str] = {}
+
+    def add(self, transcript: Transcript) -> None:
+        with transcript.lock:
+            self._told += transcript.told
+            self._calls.update({call_id: _call(transcript, call_id) for call_id in transcript.calls})
+            self._outcome, self._asked = transcript.run.outcome, transcript.waiting() or transcript.left_open
+            self._results = transcript.results.copy()
+
+    def with_store(self, tx: Transaction) -> Data:
+        decided = tx.decided_questions([asked.question.id for asked in self._asked]) if self._outcome else []
+        statuses = {question.id: question.status for question in decided}
+        closed = [asked.call_id for asked in self._asked if statuses.get(asked.question.id) is QuestionStatus.CLOSED]
+        told = [*self._told, *(events.tool_result(call_id, self._results[call_id]) for call_id in closed)]
+        interrupts = [asked.interrupt for asked in self._asked if asked.question.id not in statuses]
+        return {
+            "runId": self._first.request.run_id,
+            "messages": [message.model_dump(by_alias=True) for message in [*self._first.opening, *messages_of(told)]],
+            "calls": self._calls,
+            "interrupts": [interrupt.model_dump(by_alias=True) for interrupt in filter(None, interrupts)],
+            "states": [event.value for event in told if isinstance(event, ui.CustomEvent)],
+            "summary": None if self._outcome is None else events.summary(self._outcome),
+        }
 
 
 def _call(transcript: Transcript, call_id: str) -> Data:

@@ -107,6 +107,11 @@ class Transcript(Observer):
             self._add(ui.TextMessageContentEvent(message_id=self._speaking[step], delta=text))
 
     def run_ended(self, run: Run) -> None:
+        if run is self.run and (outcome := run.outcome) is not None:
+            if outcome.state in ("paused", "cancelled"):
+                stored = {question.id for question in outcome.questions}
+                self.left_open = [asked for asked in self.asked.values() if asked.question.id in stored]
+            self._close_calls()
         self._add()
 
     def _tell_state(self) -> None:
@@ -191,10 +196,6 @@ class Transcript(Observer):
     def _finish(self, answer: object) -> None:
         """An answer in text is sent now, unless it has just been streamed."""
         if self.part.ending is None and (outcome := self.run.outcome) is not None:
-            if outcome.state in ("paused", "cancelled"):
-                stored = {question.id for question in outcome.questions}
-                self.left_open = [asked for asked in self.asked.values() if asked.question.id in stored]
-            self._close_calls()
             if isinstance(answer, str) and not "".join(self._said).rstrip().endswith(answer.strip()):
                 message_id = events.wire_id("answer", self.run.id)
                 self._add(

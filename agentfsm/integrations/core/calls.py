@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
-from agentfsm import StepError
+from agentfsm import StepError, StepStatus
 from agentfsm.extension import RunControl, ToolCall
 from agentfsm.integrations.core.history import Asked, History, holds_result, mark_of
 from agentfsm.integrations.core.policy import Annotations, Policy
@@ -110,6 +110,14 @@ class Call:
         """It has taken a step, and has none open."""
         steps = self._tool_call.steps
         return bool(steps) and all(step.closed for step in steps)
+
+    @property
+    def awaits_resume(self) -> bool:
+        """A pause has ended its wait for an answer, and its question is in the store."""
+        paused = self.control.stop_reason == "pause" and self.control.store.keeps_runs
+        return paused and any(
+            step.last_question is not None and step.status is StepStatus.CANCELLED for step in self._tool_call.steps
+        )
 
     async def settle(self) -> None:
         """Waits for its writes, which go on when their caller leaves."""

@@ -31,7 +31,7 @@ from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked
 from agentfsm.integrations.core.policy import NotAppliedErrors, Policy, Reads, Writes
-from agentfsm.integrations.core.results import Result
+from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, Result
 
 Function = Callable[..., Any]
 
@@ -50,6 +50,9 @@ class Request(NamedTuple):
     """The fields that its result must repeat."""
     series: str | None = None
     """The calls of one series, such as a browser's, run in order, and none runs after one has failed."""
+
+
+Results = list[tuple[Request, Result]]
 
 
 class _Paused(list[Any]):
@@ -87,6 +90,8 @@ class Loop(ABC):
     async def run(self, reply: Any, messages: list[Any]) -> list[Any]:
         """Runs the reply's tool calls, and appends a result for each to `messages`, even if the run stops meanwhile.
 
+        Only a pause leaves a call without one: the call that awaits an answer, which is for `run_pending`.
+
         Returns what it has appended. That is false only if the model has finished its turn.
         """
         return await self._run(reply, messages, async_backend())
@@ -94,17 +99,60 @@ class Loop(ABC):
     def run_sync(self, reply: Any, messages: list[Any]) -> list[Any]:
         return drive(self._run(reply, messages, sync_backend()))
 
+    async def run_pending(self, messages: list[Any]) -> None:
+        """Gives a result to each call that `messages` ends with and that lacks one. Call it before the loop.
+
+        In the resume of a run that was waiting for an answer to one of those calls, it runs them, so that the model
+        need not be asked again. Otherwise nothing is known of them, and each is told as one that may have happened.
+        """
+        await self._run_pending(messages, async_backend())
+
+    def run_pending_sync(self, messages: list[Any]) -> None:
+        drive(self._run_pending(messages, sync_backend()))
+
+    async def _run_pending(self, messages: list[Any], host: Backend) -> None:
+        requests, position = self._last_turn(messages)
+        results = {each.id: each.content for each in self._history(messages[position:]) if isinstance(each, Answered)}
+        control = None if is_unguarded() else RunControl(self._policy.run())
+        asked = {(question.call_id, question.name) for question in (control.earlier_questions if control else ())}
+        # A history doesn't show whether its last reply was cut off. That one of its calls got to ask shows it was not.
+        if control is not None and any((request.id, request.name) in asked for request in requests):
+            pending = [each for each in requests if results.get(each.id, NEVER_STARTED.text) == NEVER_STARTED.text]
+            await self._run_calls(pending, messages, host, control, partial(self._replace, messages, position))
+        else:
+            unknown = [(request, MAY_HAVE_HAPPENED) for request in requests if request.id not in results]
+            self._replace(messages, position, unknown)
+
+    def _replace(self, messages: list[Any], position: int, results: Results) -> None:
+        if results:
+            messages[position:] = self._merged(messages[position:], results)
+
     async def _run(self, reply: Any, messages: list[Any], host: Backend) -> list[Any]:
         control = None if is_unguarded() else RunControl(self._policy.run())
         if not isinstance(messages, list):
             raise TypeError(f"The results are appended to messages, so that must be a list, not {type(messages)}.")
         if not (requests := self._requests(reply, messages)):
             return _Paused() if self._is_paused(reply) else []
-        if control is None:
-            results = self._messages([(request, await _plainly(self._bound(request), host)) for request in requests])
-            messages.extend(results)
-            return results
+        appended: list[Any] = []
 
+        def keep(results: Results) -> None:
+            appended.extend(self._messages(results) if results else ())
+            messages.extend(appended)
+
+        if control is None:
+            keep([(request, await _plainly(self._bound(request), host)) for request in requests])
+        else:
+            await self._run_calls(requests, messages, host, control, keep)
+        return appended
+
+    async def _run_calls(
+        self,
+        requests: list[Request],
+        messages: list[Any],
+        host: Backend,
+        control: RunControl,
+        keep: Callable[[Results], None],
+    ) -> None:
         def history() -> Iterable[Asked | Answered]:
             return self._history(messages.copy())
 
@@ -119,9 +167,8 @@ class Loop(ABC):
             else:
                 await self._in_turn(jobs, host)
         finally:
-            results = self._messages([(job.request, job.finish()) for job in jobs])
-            messages.extend(results)
-        return results
+            results = [(job, job.finish()) for job in jobs]
+            keep([(job.request, result) for job, result in results if not job.awaits_resume])
 
     async def _together(self, jobs: list[_Job], host: Backend) -> None:
         for job in jobs:
@@ -164,7 +211,15 @@ class Loop(ABC):
     def _requests(self, reply: Any, messages: list[Any]) -> list[Request]: ...
 
     @abstractmethod
-    def _messages(self, results: list[tuple[Request, Result]]) -> list[Any]: ...
+    def _messages(self, results: Results) -> list[Any]: ...
+
+    @abstractmethod
+    def _last_turn(self, messages: list[Any]) -> tuple[list[Request], int]:
+        """The calls of the last reply, if nothing but results follows it, and the position at which those begin."""
+
+    @abstractmethod
+    def _merged(self, earlier: list[Any], results: Results) -> list[Any]:
+        """The messages of a reply's results, with these added, or in place of those for the same calls."""
 
     @abstractmethod
     def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]: ...
@@ -209,6 +264,10 @@ class _Job:
         except BaseException as error:
             self._stop = error
         return self.done.set()
+
+    @property
+    def awaits_resume(self) -> bool:
+        return self._call.awaits_resume
 
     def raise_stop(self) -> None:
         if self._stop is not None:

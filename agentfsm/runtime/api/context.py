@@ -15,8 +15,7 @@ from agentfsm.runtime.lifecycle.attempt import attempt_of
 from agentfsm.runtime.steps.refusal import refuse
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.steps.view import StepView
-from agentfsm.runtime.writes.identity import equal_to_nothing
-from agentfsm.runtime.writes.readable import Unreadable, digest
+from agentfsm.runtime.writes.readable import Unreadable, digest, equal_to_nothing
 
 
 class CurrentStep:

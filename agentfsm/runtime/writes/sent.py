@@ -18,6 +18,8 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
+from attrs import evolve
+
 from agentfsm.concurrency.backends import THREAD, Backend
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.effects import Effect, EffectTrigger, Finding, NotApplied
@@ -357,7 +359,8 @@ class SentWrite(Step):
                 task.orphan()
         if self.left:
             self.mark_undelivered()
-        self.arguments = self.context = self.question = self._payload = None
+        self.arguments = self.context = self._payload = None
+        self.question = self.question and evolve(self.question, content=None)
         self._outputs = ()
         if not self.running:  # A late answer needs to know how far the reconciliation went.
             self._reconciliation = None

@@ -54,7 +54,8 @@ function progress({ status, error, effect, key }, run) {
   const settled = (text) => ({ look: "card settled", text });
   if (status === "replayed" || error === "AlreadyApplied") return settled("Not sent again: it was paid the first time.");
   if (status === "succeeded") return settled("Paid.");
-  if (status === "pending" || status === "running") return { text: "Waiting for the payment service…" };
+  const resuming = status === "cancelled" && !run.summary;
+  if (status === "pending" || status === "running" || resuming) return { text: "Waiting for the payment service…" };
   if (error === "NotApproved") return { text: "You declined it. Nothing was sent." };
   if (effect === "confirmed") return settled("No answer came, but the payment service has it as paid.");
   if (effect === "not_applied") return { text: "It did not go through. You can try again." };
