@@ -149,7 +149,7 @@ def test_a_reader_that_has_gone_does_not_disturb_the_run(cli):
     assert len(cli.payments.refunds) == 1
 
 
-@pytest.mark.parametrize(("typed", "code", "answer"), [("Y\r\n", 0, "re_1"), ("\n", 0, "declined"), ("", 3, None)])
+@pytest.mark.parametrize(("typed", "code", "answer"), [("Y\r\n", 0, "re_1"), ("\n", 0, "declined"), ("", 8, None)])
 def test_a_write_is_approved_at_stdin(cli, typed, code, answer):
     process = cli("run agents.py:refund_if_approved --json", code, stdin=typed)
     assert 'Approve pay {"order": "42"}? [y/N]' in process.err

@@ -11,7 +11,7 @@ from agentfsm.diagram.formats import picture_of
 from agentfsm.diagram.picture import MOST_ARROWS, Box, states_in
 from tests.diagram.machines import DRIVEN, SUPPORT, generated
 
-LINE = re.compile(r"(↻ )?(\w+)(?: \[(.*)\]([¹²³⁴⁵⁶⁷]?))?(?: → (\w+))?(?: by [a-z ]+?)?(?: \(not from (.*)\))?")
+LINE = re.compile(r"(↻ )?(\w+)(?: \[(.*)\]([¹²³⁴⁵⁶⁷⁸]?))?(?: → (\w+))?(?: by [a-z ]+?)?(?: \(not from (.*)\))?")
 
 
 def read_back(picture):
@@ -24,7 +24,7 @@ def read_back(picture):
             stays, trigger, guard, turn, dest, excepted = LINE.fullmatch(line.text).groups("")
             assert stays or dest or not isinstance(head, Box)
             for source in {node.name for node in states_in(tail)} - set(excepted.split(", ")):
-                order = 99 if guard == "else" else "¹²³⁴⁵⁶⁷".find(turn)
+                order = 99 if guard == "else" else "¹²³⁴⁵⁶⁷⁸".find(turn)
                 conditions = "" if guard == "else" else guard
                 found[source, trigger].append((order, conditions, source if stays else dest or head.name))
     return {cell: [row[1:] for row in sorted(rows)] for cell, rows in found.items()}
@@ -54,7 +54,7 @@ def test_a_large_machine_keeps_every_row_and_draws_only_a_tree():
     picture = picture_of(definition, stops=False)
     assert read_back(picture) == table_of(definition)
     assert len(picture.arrows) == 199 > MOST_ARROWS
-    assert diagram.to_svg(definition).count('class="node state"') == 200 + 8
+    assert diagram.to_svg(definition).count('class="node state"') == 200 + 9
 
 
 def test_dot_puts_each_state_in_its_boxes_and_points_each_arrow_the_right_way():
@@ -79,7 +79,9 @@ def test_dot_puts_each_state_in_its_boxes_and_points_each_arrow_the_right_way():
 def test_the_run_is_bundled():
     arrows = {(a.tail.name, a.head.name, a.path): [line.text for line in a.lines] for a in picture_of(RUN).arrows}
     assert arrows["live", "stopping", "stop"] == ["cancel by caller or agent", "deadline", "fail", "owner_lost"]
-    assert arrows["live", "draining", "stop"] == ["stop by caller or agent", "max_turns", "budget"]
+    assert arrows["live", "draining", "stop"] == [
+        *("stop by caller or agent", "pause by caller or agent or runtime", "max_turns", "budget")
+    ]
     assert len(arrows) < sum(len(row.source) for row in RUN.rows) / 3
 
 
@@ -91,7 +93,7 @@ def test_phases_are_drawn_inside_the_stops():
         "completed": {"finish", "stop"},
         "stopped, effects known": {
             *("cancel → cancelled", "deadline → timed_out", "max_turns → max_turns"),
-            *("budget → over_budget", "fail → failed", "owner_lost → failed"),
+            *("budget → over_budget", "fail → failed", "owner_lost → failed", "pause → paused"),
         },
         "effect_uncertain": {"any of these [effects_unknown]"},
         "reconciling": {"uncertain_effect"},

@@ -13,6 +13,7 @@ LIVE = WORKING | {"reconciling"}
 END_BY_REASON = {
     "finish": "completed",
     "stop": "completed",
+    "pause": "paused",
     "cancel": "cancelled",
     "deadline": "timed_out",
     "max_turns": "max_turns",
@@ -24,6 +25,7 @@ END_BY_REASON = {
 ENDS = {*END_BY_REASON.values(), "effect_uncertain"}
 STATES = sorted(LIVE | ENDS | {"draining", "stopping", "closing"})
 FIRED_BY = {
+    "pause": ("agent", "caller", "runtime"),
     **dict.fromkeys(["start_model", "start_tool", "finish"], ("agent",)),
     **dict.fromkeys(["stop", "cancel"], ("agent", "caller")),
     **dict.fromkeys(["step_ended", "uncertain_effect", "reconciled", "escalate", "drained", "quiesced"], ("runtime",)),
@@ -61,7 +63,7 @@ def expected(trigger, run):
             return state == "reconciling" and not run.lookups and "running_tools"
         case "escalate":
             return state in ("reconciling", "draining") and "stopping"
-        case "stop" | "max_turns" | "budget":
+        case "stop" | "pause" | "max_turns" | "budget":
             return state in LIVE and "draining"
         case "cancel" | "deadline" | "fail":
             return (state in LIVE or state == "draining") and "stopping"

@@ -14,7 +14,7 @@ from tests.runtime.kit import Flag, think
 LIVE = ["", "model", "read", "write lose"]
 DRAINING, STOPPING, CLOSING = "read stop", "write cancel", "cleanup finish"
 SCENES = [
-    *(f"{state} {stop}" for state in LIVE for stop in ("stop", "use_turns", "use_budget", "finish")),
+    *(f"{state} {stop}" for state in LIVE for stop in ("stop", "pause", "use_turns", "use_budget", "finish")),
     *(f"{state} {stop}" for state in (*LIVE, DRAINING) for stop in ("cancel", "deadline", "fail")),
     *(f"{state} crash" for state in (*LIVE, DRAINING, STOPPING, CLOSING)),
     # A step that is asked for waits for the lookup, unless it is a child's.
@@ -207,6 +207,9 @@ class Stage:
 
     def stop(self):
         self.run.stop()
+
+    def pause(self):
+        self.run.pause()
 
     def cancel(self):
         self.run.cancel(resumable=True)
