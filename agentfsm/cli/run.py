@@ -118,6 +118,7 @@ def _limits(
         deadline=deadline,
         max_turns=turns,
         grace=grace,
+        thread="own",  # The command must be able to exit, whatever the agent's code is blocked in.
         budget=None if tokens is None and calls is None else Budget(tokens=tokens, tool_calls=calls),
         phases=None if phases is None else definition(phases),
     )

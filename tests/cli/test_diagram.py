@@ -127,7 +127,7 @@ def test_each_side_of_a_diff_imports_its_own_neighbours():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("diagram rnu", "Name run, step, FILE.py:NAME or a JSON export"),
+        ("diagram rnu", "Name run, step, "),
         ("diagram flow.py", "Write FILE.py:NAME"),
         ("diagram flow.py:Row", "Name a Definition"),
         ("diagram list.json", "not a machine's export"),

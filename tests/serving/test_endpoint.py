@@ -336,8 +336,8 @@ def test_an_argument_that_is_not_data_is_shown_only_by_its_type(serve):
         def __repr__(self):
             return "a secret"
 
-    find = fsm.read(lambda database, order_id, context: None, name="find")
-    stream = serve(lambda request, user: find(Database(), "42", Database())).ask("Hello")
+    find = fsm.read(lambda database, order_id: None, name="find")
+    stream = serve(lambda request, user: find(Database(), "42")).ask("Hello")
     assert stream.of("TOOL_CALL_ARGS", "delta") == ['{"database": "<Database>", "order_id": "42"}']
 
 
