@@ -38,7 +38,7 @@ CREATE TABLE agentfsm_format (version INTEGER NOT NULL);
 INSERT INTO agentfsm_format VALUES ({FORMAT});
 CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
-    final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL DEFAULT FALSE, spending TEXT NOT NULL,
+    final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL, spending TEXT NOT NULL,
     attempt BIGINT NOT NULL, owner {{name}}, lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
     created_at FLOAT NOT NULL, began BIGINT NOT NULL, updated_at FLOAT NOT NULL
 );

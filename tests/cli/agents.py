@@ -157,6 +157,16 @@ def block_a_thread():
     return find_order()["id"]
 
 
+@fsm.read
+def hold():
+    threading.Thread(target=request, args=("GET", "/orders/42"), daemon=True).start()
+    threading.Event().wait()
+
+
+def hold_a_thread():
+    hold()
+
+
 async def block_the_loop():
     request("GET", "/orders/42")
 

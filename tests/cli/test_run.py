@@ -92,8 +92,6 @@ def test_arguments_get_their_declared_types(cli):
 def test_a_signal_cancels_the_run_which_can_then_be_resumed(cli, number):
     process = cli.start_held("run agents.py:block_a_thread --id job --grace 1h")
     process.send_signal(number)
-    assert any("stopping" in line for line in process.stderr)
-    cli.payments.release()
     assert process.finish().returncode == 3
     line = process.err.partition("To resume it: agentfsm ")[2]
     data = cli(f"{line} --json").data
@@ -101,7 +99,7 @@ def test_a_signal_cancels_the_run_which_can_then_be_resumed(cli, number):
 
 
 def test_a_second_signal_leaves_at_once(cli):
-    process = cli.start_held("run agents.py:block_a_thread --grace 1h")
+    process = cli.start_held("run agents.py:swallow_cancels --grace 1h")
     process.send_signal(signal.SIGINT)
     assert any("stopping" in line for line in process.stderr)
     time.sleep(0.15)  # Any sooner, it would count as the same one.
@@ -123,7 +121,8 @@ def test_a_signal_lets_a_write_finish_and_the_resume_does_not_repeat_it(cli):
 @pytest.mark.parametrize(
     ("agent", "stragglers"),
     [
-        ("block_a_thread", ["find_order"]),
+        ("block_a_thread", []),
+        ("hold_a_thread", ["hold"]),
         ("swallow_cancels", ["wait_for_ever"]),
         ("swallow_cancels --trio", ["wait_for_ever"]),
         ("block_the_loop", ["block_the_loop"]),

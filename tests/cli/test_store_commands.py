@@ -49,7 +49,7 @@ def test_the_printed_commands_lead_from_an_uncertain_write_to_the_answer(cli, fa
 
     assert cli(f"{review} --check").out == "Nothing is uncertain.\n"
     assert cli(resume.replace("ARGS", "42")).out == f"{answer}\n"
-    assert cli.payments.keys == [cli.payments.refunds[0]["key"]] * sent
+    assert (len(set(cli.payments.keys)), len(cli.payments.refunds)) == (sent, 1)
     cli.env["AGENTFSM_STORE"] = "my runs.db"
     assert re.search(rf"(confirmed|not_applied) by {getpass.getuser()}, \d{{4}}-", cli("show job").out)
 
