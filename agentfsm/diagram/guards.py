@@ -17,6 +17,7 @@ from datetime import date, time, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from numbers import Number
+from operator import attrgetter, itemgetter, methodcaller
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any, NoReturn
@@ -107,6 +108,11 @@ class _Reader:
             return self.value(wrapped)
         if inspect.isbuiltin(value) and not inspect.ismodule(value.__self__):
             return f"{self.value(value.__self__)}.{value.__name__}"
+        if isinstance(value, attrgetter | itemgetter | methodcaller):
+            return repr(value)
+        if inspect.isclass(value) and self._is_own(value):
+            for name in (name for name in vars(value) if name in ("__init__", "__call__") or name[0] != "_"):
+                self._read([value.__name__, name], value)
         if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
             return str(value.__name__)
         if not (isinstance(value, SimpleNamespace) or self._is_own(type(value))):

@@ -33,6 +33,8 @@ LIMITS = {
     " def __call__(self, f): return f < self.limit\nguard = Under(5000)",
     "property": "class Shop:\n @property\n def limit(self): return 5000\n def small(self, f): return f < self.limit\n"
     "guard = Shop().small",
+    "class": "class Rule:\n LIMIT = 5000\n def ok(self, f): return f < self.LIMIT\nguard = lambda f: Rule().ok(f)",
+    "getter": "guard = operator.attrgetter('under_5000')",
     "no source": "LIMIT = 5000\nexec('def guard(facts): return facts.cents < LIMIT')",
     "imported": "class Shop:\n LIMIT = 5000\n def small(self, cents): return cents < self.LIMIT\n"
     "theirs = transitions.Machine(Shop(), states=['a', 'b'], initial='a', transitions=[['go', 'a', 'b', 'small']])\n"

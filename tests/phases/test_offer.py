@@ -106,12 +106,12 @@ async def test_a_time_limit_fires_while_the_run_waits(store, release):
     assert run.phase == "verify"
 
 
-async def test_a_time_limit_passes_between_runs_too(shop, store):
+async def test_a_time_limit_passes_between_runs_too(store):
     table = attrs.evolve(CHAT, rows=[*CHAT.rows, Row("expire", "serve", "verify", after=0.05)])
     await fsm.Run(phases=table, conversation="chat", store=store).execute(find_user, "a")
     await anyio.sleep(0.06)
-    with pytest.raises(fsm.ToolNotAllowed, match="'verify'"):
-        await fsm.Run(phases=table, conversation="chat", store=store).execute(shop.refund, "1")
+    run = fsm.Run(phases=table, conversation="chat", store=store)
+    assert await run.execute(lambda: run.phase) == "verify"
 
 
 def test_a_name_that_the_agent_does_not_have_is_reported_with_the_nearest():

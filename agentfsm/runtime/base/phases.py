@@ -149,7 +149,7 @@ class Phases:
         def opened() -> None:
             if self._resuming and self.position.current.trail_of == self._trail_name:
                 self._replay = Replay(self.position.current.trail)
-            self._arm()
+            self._ring()
             then()
 
         self._trail_name = _trail_name(self._attempt.id, checkpoint)
