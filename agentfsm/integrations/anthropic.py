@@ -7,7 +7,8 @@ from typing import Any
 
 from agentfsm.integrations.core import Answered, Asked, Result
 from agentfsm.integrations.core.content import shown
-from agentfsm.integrations.core.loop import Loop, Request, Results, part
+from agentfsm.integrations.core.jobs import Request
+from agentfsm.integrations.core.loop import Loop, Results, part
 
 
 class Tools(Loop):
@@ -32,6 +33,12 @@ class Tools(Loop):
 
     def _is_paused(self, reply: Any) -> bool:
         return part(reply, "stop_reason") in ("pause_turn", "compaction")
+
+    def _name_in(self, schema: Any) -> str:
+        return str(part(schema, "name") or part(schema, "type").partition("_toolset")[0])
+
+    def _trigger(self, name: str, description: str, schemas: list[Any]) -> Any:
+        return {"name": name, "description": description, "input_schema": {"type": "object", "properties": {}}}
 
     def _messages(self, results: Results) -> list[Any]:
         return [{"role": "user", "content": [_result(request, result) for request, result in results]}]

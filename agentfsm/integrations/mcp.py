@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -17,9 +18,10 @@ from referencing.exceptions import Unresolvable
 
 from agentfsm import NotApplied, current_step
 from agentfsm.extension import is_unguarded
-from agentfsm.integrations.core import Asked, Call, ErrorResult, Policy, as_text
+from agentfsm.integrations.core import ErrorResult, Policy, as_text
 from agentfsm.integrations.core.content import as_content, shown
 from agentfsm.integrations.core.policy import Annotations, NotAppliedErrors, Reads, Writes
+from agentfsm.integrations.core.seams import setting
 
 __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 
@@ -85,21 +87,30 @@ class GuardedClient:
         """Returns a `CallToolResult`, or another result if the options allow one, as `allow_input_required` does."""
         if is_unguarded():
             return await self._client.call_tool(name, arguments, *args, **options)
-        call = Call(self._policy, Asked(None, name, arguments))
+        self._policy.run()
         # Listed each time, since a tool that was read-only may no longer be. A `Client` has a cache for it.
         if (tool := (await self._tools()).get(name)) is None:
             return _error(f"There is no tool called {name}.")
-        send, named = partial(self._send, tool, arguments, *args, **options), self._named(tool, arguments or {})
         try:
-            return _as_result(await call.run(send, named, origin=self._origin(), **self._annotations(tool)))
-        except (ToolFailed, _InputRequired) as error:
+            step = self._step(tool, lambda _: self._send(tool, arguments, *args, **options))
+            return _as_result(await step(**arguments or {}))
+        except _TurnedDown as refusal:
+            error = refusal.error
+        except (ToolFailed, _InputRequired, Misfit) as failure:
+            error = failure
+        if isinstance(error, ToolFailed | _InputRequired):
             return error.result
-        except Misfit as misfit:
-            return _error(str(misfit))
+        if isinstance(error, Misfit):
+            return _error(str(error))
+        raise error
 
     async def functions(self) -> dict[str, Callable[..., Awaitable[Any]]]:
         """Each tool as a step for `openai.Tools` and `anthropic.Tools`. It returns text, or blocks if any is binary."""
-        return {name: self._function(tool) for name, tool in (await self._tools()).items()}
+
+        async def send(tool: types.Tool, arguments: dict[str, Any]) -> Any:
+            return _content(await self._send(tool, arguments))
+
+        return {name: self._step(tool, partial(send, tool)) for name, tool in (await self._tools()).items()}
 
     async def _tools(self) -> dict[str, types.Tool]:
         tools: dict[str, types.Tool] = {}
@@ -115,41 +126,36 @@ class GuardedClient:
                 return tools
             cursors.append(page.next_cursor)
 
-    def _function(self, tool: types.Tool) -> Callable[..., Awaitable[Any]]:
-        step = self._policy.step(tool.name, _request, origin=self._origin(), **self._annotations(tool))
+    def _step(self, tool: types.Tool, send: Callable[[dict[str, Any]], Awaitable[Any]]) -> Callable[..., Any]:
+        server, policy = self._client.server_info, self._policy
+        origin = f"{server.name if server else ''} {_address(self._client)}"
+        step = policy.step(tool.name, _request, origin=origin, **self._annotations(tool))
+        defaults = _defaults(tool) if policy.has_rules(tool.name) else {}
 
-        async def send(arguments: dict[str, Any]) -> Any:
+        async def judged(arguments: dict[str, Any]) -> Any:
             try:
-                return _content(await self._send(tool, arguments))
+                return await send(arguments)
             except Exception as error:
-                # `Tools` takes any step for a declared one, so it is our declarations that must judge the error.
-                if self._policy.turns_down(tool.name, error, tool.name in self._policy.declared, None):
-                    raise NotApplied(str(error)) from error
+                if self._is_write(tool) and policy.turns_down(tool.name, error, tool.name in policy.declared, None):
+                    raise _TurnedDown(error) from error
                 raise
 
         @wraps(step)
         async def function(**arguments: Any) -> Any:
-            token = _REQUEST.set(partial(send, arguments))
-            try:
-                return await step(**self._named(tool, arguments))
-            finally:
-                _REQUEST.reset(token)
+            request: Callable[[], Awaitable[Any]] = partial(judged, arguments)
+            with setting(_REQUEST, request):
+                return await step(**{**defaults, **arguments})
 
         return function
 
-    def _origin(self) -> str:
-        """What tells this server's tools from another's."""
-        server = self._client.server_info
-        return f"{server.name if server else ''} {_address(self._client)}"
-
-    def _named(self, tool: types.Tool, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {**_defaults(tool), **arguments} if self._policy.has_rules(tool.name) else arguments
+    def _is_write(self, tool: types.Tool) -> bool:
+        return self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"])
 
     def _annotations(self, tool: types.Tool) -> Annotations:
         return declared_by(tool.annotations if self._trusted else None)
 
     async def _send(self, tool: types.Tool, arguments: dict[str, Any] | None, /, *args: Any, **options: Any) -> Any:
-        is_write = self._policy.is_write(tool.name, read_only=self._annotations(tool)["read_only"])
+        is_write = self._is_write(tool)
         if is_write and not is_unguarded():
             check_arguments(tool.name, tool.input_schema, arguments or {})
             options = with_key(options)
@@ -160,11 +166,11 @@ class GuardedClient:
 
 
 def _address(client: Client | ClientSession) -> str:
-    """Where it is known, a new connection to the same server is no difference."""
-    server = client.server if isinstance(client, Client) else client
+    """With its name, this tells a server's tools from another's. It must be the same in a later process."""
+    server = client.server if isinstance(client, Client) else None
     if isinstance(server, StdioServerParameters):
-        return server.model_dump_json()
-    return server if isinstance(server, str) else str(id(server))
+        return shlex.join([server.command, *server.args])
+    return server if isinstance(server, str) else ""
 
 
 def _defaults(tool: types.Tool) -> dict[str, Any]:
@@ -179,6 +185,14 @@ async def _request(**_: Any) -> Any:
 
 class Misfit(NotApplied):
     """The call was turned down before its tool ran."""
+
+
+class _TurnedDown(NotApplied):
+    """Tells the ledger of an error that, by the guard's declarations, shows that nothing was applied."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
 
 
 class _InputRequired(NotApplied):

@@ -8,7 +8,8 @@ from typing import Any
 
 from agentfsm.integrations.core import Answered, Asked
 from agentfsm.integrations.core.content import shown
-from agentfsm.integrations.core.loop import Loop, Request, Results, part
+from agentfsm.integrations.core.jobs import Request
+from agentfsm.integrations.core.loop import Loop, Results, part
 from agentfsm.machine.codec import is_pydantic
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -36,6 +37,15 @@ class Tools(Loop):
         if part(reply, "function_call") and not part(reply, "tool_calls"):
             raise ValueError("Tools can't run a function_call. Ask the model with tools=, not functions=.")
         return [_chat_call(call, cut_off) for call in part(reply, "tool_calls") or ()]
+
+    def _name_in(self, schema: Any) -> str:
+        kind = part(schema, "type")
+        return str(part(part(schema, kind) or schema, "name") or kind)
+
+    def _trigger(self, name: str, description: str, schemas: list[Any]) -> Any:
+        function = {"name": name, "description": description, "parameters": {"type": "object", "properties": {}}}
+        is_chat = all(part(schema, "function") or part(schema, "custom") for schema in schemas)
+        return {"type": "function", "function": function} if is_chat else {"type": "function", **function}
 
     def _messages(self, results: Results) -> list[Any]:
         return [_message(request, result.flagged) for request, result in results]

@@ -1,6 +1,8 @@
 """What is particular to hand-written loops. The contract itself is in test_conformance.py."""
 
 import json
+import sqlite3
+from contextlib import closing
 from datetime import date
 from typing import Annotated, Literal
 
@@ -117,6 +119,55 @@ async def test_without_parallel_each_call_waits_for_the_one_before():
 
     await results(openai.Tools([step], parallel=False), message(*(("step", f'{{"number": {n}}}') for n in (1, 2, 3))))
     assert log == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(("calls", "options"), [(1, {}), (2, {"parallel": False})])
+def test_a_sync_tool_that_runs_alone_can_use_its_callers_connection(calls, options):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        tools = openai.Tools(
+            {"count": lambda: connection.execute("SELECT 7").fetchone()[0]}, reads={"count"}, **options
+        )
+        told = fsm.Run().execute_sync(tools.run_sync, message(*[("count", "{}")] * calls), [])
+    assert [each["content"] for each in told] == ["7"] * calls
+
+
+TILL = fsm.Definition(
+    name="till",
+    states=["shut", "open", "done"],
+    initial="shut",
+    final=["done"],
+    tools={"shut": ["look"], "open": ["pay"]},
+    rows=[
+        fsm.Row("unlock", "shut", "open", by="model", description="Opens."),
+        fsm.Row("paid", "open", "done", on="pay"),
+    ],
+)
+NOTHING = {"type": "object", "properties": {}}
+
+
+@pytest.mark.parametrize(
+    ("module", "schema"),
+    [
+        (openai, lambda **tool: {"type": "function", "function": {**tool, "parameters": NOTHING}}),
+        (openai, lambda **tool: {"type": "function", **tool, "parameters": NOTHING}),
+        (anthropic, lambda **tool: {**tool, "input_schema": NOTHING}),
+    ],
+    ids=["chat", "responses", "anthropic"],
+)
+def test_each_phase_offers_its_own_tools_and_triggers(module, schema):
+    tools = module.Tools({"look": lambda: 1, "pay": paying([])}, reads={"look"})
+    look, pay = schemas = [schema(name="look"), schema(name="pay")]
+    offers = [fsm.Run(phases=TILL, phase=phase).execute_sync(tools.offered, schemas) for phase in TILL.states]
+    assert offers == [[look, schema(name="unlock", description="Opens.")], [pay], [look]]
+    assert fsm.Run().execute_sync(tools.offered, schemas) == schemas
+
+
+async def test_a_triggers_tool_moves_the_phase_for_the_calls_after_it():
+    paid, run = [], fsm.Run(phases=TILL)
+    reply = message(("pay", '{"cents": 1}'), ("unlock", ""), ("pay", '{"cents": 2}'), ("unlock", ""))
+    _, moved, _, refused = await run.execute(openai.Tools([paying(paid)]).run, reply, [])
+    assert (paid, run.phase) == ([2], "done")
+    assert "now open" in moved["content"] and "not possible" in refused["content"]
 
 
 def completion(finish):

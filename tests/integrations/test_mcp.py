@@ -210,17 +210,17 @@ def board(posted, name="board", error=None):
     return Client(server)
 
 
-@pytest.mark.parametrize("names", [("staff", "public"), ("board", "board")])
-async def test_the_same_call_to_two_servers_is_two_writes(names):
+async def test_the_same_call_to_two_servers_is_two_writes_and_twice_to_one_is_a_twin():
     first, second = [], []
-    async with mcp.guard(board(first, names[0])) as one, mcp.guard(board(second, names[1])) as other:
+    async with mcp.guard(board(first, "staff")) as one, mcp.guard(board(second, "public")) as other:
 
         async def agent():
-            return await asyncio.gather(*(each.call_tool("post", {"text": "hi"}) for each in (one, other, other)))
+            calls = (each.call_tool("post", {"text": "hi"}) for each in (one, other, other))
+            return await asyncio.gather(*calls, return_exceptions=True)
 
-        results = await fsm.Run().execute(agent)
-    assert first == second == ["hi"]
-    assert [result.content[0].text for result in results] == [*names, names[1]]
+        *results, twin = await fsm.Run().execute(agent)
+    assert first == second == ["hi"] and isinstance(twin, fsm.AlreadyApplied)
+    assert [result.content[0].text for result in results] == ["staff", "public"]
 
 
 @pytest.mark.parametrize("code", [types.INVALID_REQUEST, types.METHOD_NOT_FOUND, types.INVALID_PARAMS])

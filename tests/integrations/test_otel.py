@@ -285,7 +285,7 @@ async def test_uncertain_writes_are_counted_once_and_apart_from_those_that_a_loo
 
 
 def test_a_write_that_outlives_its_run_has_one_span_that_ends_with_the_run(otel):
-    run, release = otel.run(grace=0.1), threading.Event()
+    run, release = otel.run(grace=0.1, thread="own"), threading.Event()
 
     @fsm.write
     def stuck():

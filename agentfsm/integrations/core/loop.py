@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
-from types import MappingProxyType
-from typing import Any, NamedTuple
-
-import anyio
+from itertools import compress
+from threading import Lock
+from typing import Any
 
 from agentfsm import StepError
 from agentfsm.extension import (
     Backend,
     RunControl,
-    Signal,
+    active_run,
     async_backend,
     declaration_of,
     drive,
     function_name,
-    is_async,
     is_unguarded,
     sync_backend,
     yields,
@@ -30,27 +27,9 @@ from agentfsm.extension import (
 from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked
+from agentfsm.integrations.core.jobs import Function, Job, Request, at_the_latest_when_it_ends, plainly
 from agentfsm.integrations.core.policy import NotAppliedErrors, Policy, Reads, Writes
 from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, Result
-
-Function = Callable[..., Any]
-
-
-class Request(NamedTuple):
-    """A tool call as the model made it."""
-
-    id: str
-    name: str
-    arguments: Any
-    """A dict or its JSON text. For a `freeform` tool, the one argument."""
-    freeform: bool = False
-    cut_off: bool = False
-    """Its reply has not ended in a way that shows the call to be whole and meant."""
-    copied: Mapping[str, Any] = MappingProxyType({})
-    """The fields that its result must repeat."""
-    series: str | None = None
-    """The calls of one series, such as a browser's, run in order, and none runs after one has failed."""
-
 
 Results = list[tuple[Request, Result]]
 
@@ -87,6 +66,22 @@ class Loop(ABC):
         if unknown := sorted(self._policy.declared - self._steps.keys()):
             raise ValueError(f"{unknown[0]!r} is declared, but the tools are: {', '.join(self._steps)}.")
 
+    def offered(self, schemas: Iterable[Any]) -> list[Any]:
+        """For the next model call: those of the schemas that the run's phase allows, and one for each trigger."""
+        schemas = list(schemas)
+        if is_unguarded():
+            return schemas
+        run, names = self._policy.run(), [self._name_in(schema) for schema in schemas]
+        RunControl(run).note_tools([*self._functions, *names])
+        offer = run.offer
+
+        def allows(name: str) -> bool:
+            members = [each for each in self._functions if each.startswith(f"{name}.")] or [name]
+            return any(offer.allows(each, write=self._policy.is_write(each, self._steps.get(each))) for each in members)
+
+        triggers = (self._trigger(name, description, schemas) for name, description in offer.triggers.items())
+        return [*compress(schemas, map(allows, names)), *triggers]
+
     async def run(self, reply: Any, messages: list[Any]) -> list[Any]:
         """Runs the reply's tool calls, and appends a result for each to `messages`, even if the run stops meanwhile.
 
@@ -117,7 +112,8 @@ class Loop(ABC):
         asked = {(question.call_id, question.name) for question in (control.earlier_questions if control else ())}
         # A history doesn't show whether its last reply was cut off. That one of its calls got to ask shows it was not.
         if control is not None and any((request.id, request.name) in asked for request in requests):
-            pending = [each for each in requests if results.get(each.id, NEVER_STARTED.text) == NEVER_STARTED.text]
+            unstarted = (None, NEVER_STARTED.text, NEVER_STARTED.flagged)
+            pending = [request for request in requests if results.get(request.id) in unstarted]
             await self._run_calls(pending, messages, host, control, partial(self._replace, messages, position))
         else:
             unknown = [(request, MAY_HAVE_HAPPENED) for request in requests if request.id not in results]
@@ -140,7 +136,7 @@ class Loop(ABC):
             messages.extend(appended)
 
         if control is None:
-            keep([(request, await _plainly(self._bound(request), host)) for request in requests])
+            keep([(request, await plainly(self._bound(request), host)) for request in requests])
         else:
             await self._run_calls(requests, messages, host, control, keep)
         return appended
@@ -156,21 +152,27 @@ class Loop(ABC):
         def history() -> Iterable[Asked | Answered]:
             return self._history(messages.copy())
 
-        def job_for(request: Request) -> _Job:
+        def job_for(request: Request) -> Job:
             call = Call(self._policy, Asked(request.id, request.name, request.arguments), history, reply=requests)
-            return _Job(call, request, partial(control.loop_for, host), self._functions.get(request.name))
+            return Job(call, request, partial(control.loop_for, host), self._functions.get(request.name))
 
         jobs = [job_for(request) for request in requests]
-        try:
-            if self._parallel and len(jobs) > 1 and not any(request.series for request in requests):
-                await self._together(jobs, host)
-            else:
-                await self._in_turn(jobs, host)
-        finally:
-            results = [(job, job.finish()) for job in jobs]
-            keep([(job.request, result) for job, result in results if not job.awaits_resume])
+        # What follows a trigger must be judged in the phase that it leads to.
+        ordered = any(request.series or request.name in control.model_triggers for request in requests)
+        run_all, once = self._together if self._parallel and len(jobs) > 1 and not ordered else self._in_turn, Lock()
 
-    async def _together(self, jobs: list[_Job], host: Backend) -> None:
+        def answer() -> None:
+            if once.acquire(blocking=False):
+                results = [(job, job.finish()) for job in jobs]
+                keep([(job.request, result) for job, result in results if not job.awaits_resume])
+
+        with nullcontext() if host.is_loop else at_the_latest_when_it_ends(self._policy.run(), answer):
+            try:
+                await run_all(jobs, host)
+            finally:
+                answer()
+
+    async def _together(self, jobs: list[Job], host: Backend) -> None:
         for job in jobs:
             job.start(self._bound(job.request))
         for job in jobs:
@@ -178,7 +180,7 @@ class Loop(ABC):
         for job in jobs:
             job.raise_stop()
 
-    async def _in_turn(self, jobs: list[_Job], host: Backend) -> None:
+    async def _in_turn(self, jobs: list[Job], host: Backend) -> None:
         failed_series: set[str] = set()
         for job in jobs:
             series = job.request.series
@@ -194,6 +196,8 @@ class Loop(ABC):
         name = request.name
         if request.cut_off:
             return _refusal(f"{name} was not called, because the reply was cut off or withdrawn.")
+        if (run := active_run()) is not None and name in RunControl(run).model_triggers:
+            return partial(run.choose_sync, name)
         if name not in self._steps:
             return _refusal(f"There is no tool called {name}.")
         if request.freeform:
@@ -206,6 +210,14 @@ class Loop(ABC):
     def _is_paused(self, reply: Any) -> bool:
         """Whether the model must be asked again, though it calls no tool."""
         return False
+
+    @abstractmethod
+    def _name_in(self, schema: Any) -> str:
+        """The name of its tool, namespace or toolset."""
+
+    @abstractmethod
+    def _trigger(self, name: str, description: str, schemas: list[Any]) -> Any:
+        """A tool that takes no arguments, in the form of these schemas."""
 
     @abstractmethod
     def _requests(self, reply: Any, messages: list[Any]) -> list[Request]: ...
@@ -223,70 +235,6 @@ class Loop(ABC):
 
     @abstractmethod
     def _history(self, messages: list[Any]) -> Iterable[Asked | Answered]: ...
-
-
-class _Job:
-    """One call, in a task or thread of its own, so that nothing that a sibling does can cancel it."""
-
-    _stop: BaseException | None = None
-    _result: Result | None = None
-
-    def __init__(self, call: Call, request: Request, loop: Callable[[], Backend], function: Function | None) -> None:
-        self._call = call
-        self._loop = loop
-        self._function = function
-        self._threads = self._host = call.control.threads()
-        self.request = request
-        self.done = Signal()
-
-    def start(self, invoke: partial[Any], *, here: bool = False) -> None:
-        """With `here`, a sync function runs on this thread, where it finds the caller's transaction and connections."""
-        if is_async(inspect.unwrap(invoke.func)):
-            self._spawn(invoke, self._loop())
-        elif here:
-            drive(self._body(invoke))
-        else:
-            self._spawn(invoke, self._threads)
-
-    def _spawn(self, invoke: Callable[[], Any], host: Backend) -> None:
-        self._host = host
-        host.spawn(partial(self._body, invoke))
-
-    async def _body(self, invoke: Callable[[], Any]) -> None:
-        try:
-            with self._call.serving(self._function):
-                value = invoke()
-                if inspect.isawaitable(value) and not self._host.is_loop:  # As from a lambda, which looks sync.
-                    return self._spawn(lambda: value, self._loop())
-                self._result = Result(await value if inspect.isawaitable(value) else value)
-        except Exception as error:
-            self._result = Result.of_error(error)
-        except BaseException as error:
-            self._stop = error
-        return self.done.set()
-
-    @property
-    def awaits_resume(self) -> bool:
-        return self._call.awaits_resume
-
-    def raise_stop(self) -> None:
-        if self._stop is not None:
-            raise self._stop
-
-    def finish(self) -> Result:
-        return self._result or self._call.result()
-
-
-async def _plainly(invoke: Callable[[], Any], host: Backend) -> Result:
-    async def awaited(value: Any) -> Any:
-        return await value
-
-    try:
-        if inspect.isawaitable(value := invoke()):
-            value = await value if host.is_loop else anyio.run(awaited, value)
-    except Exception as error:
-        return Result.of_error(error)
-    return Result(value)
 
 
 def _refusal(message: str) -> partial[Any]:
