@@ -53,12 +53,18 @@ class Service:
     def __init__(self, *, by_room, honours_keys):
         self.landings, self.jobs, self.breaches = [], [], []
         self._by_room, self._honours_keys = by_room, honours_keys
-        self._payloads = {}
+        self._payloads, self._senders = {}, {}
 
     def find(self, key):
         return next((landing for landing in self.landings if landing.key == key), None)
 
+    def intended(self, key, job, memory):
+        """A key's write belongs to the first attempt that meant to send it, even if only a resend arrives."""
+        return self._senders.setdefault(key, (job, memory))
+
     def receive(self, key, wish, job, memory):
+        if self._honours_keys:
+            job, memory = self.intended(key, job, memory)
         self._require(self._payloads.setdefault(key, wish) == wish, "a key came with two payloads")
         if self._honours_keys and (known := self.find(key)):
             return known.receipt

@@ -56,7 +56,7 @@ class DyingStore:
 class History:
     def __init__(self, seed, store):
         self.rng = rng = random.Random(seed)
-        self.store, self.log, self.clock = store, [], itertools.count()
+        self.store, self.log, self.clock, self.agent = store, [], itertools.count(), None
         self.conversations = [uuid.uuid4().hex for _ in range(2)]
         self.backend = rng.choice(["asyncio", "trio", None])
         self.fault_rate = rng.choice([0.15, 0.4])
@@ -171,6 +171,8 @@ class History:
             completed = False
         if crashes:
             completed = self.bury(job)
+        for effect in fsm.uncertain(self.store):
+            self.service.intended(effect.idempotency_key, job, self.agent and self.agent.memory)
         if completed:
             self.log.append("  completed")
             job.completed = next(self.clock)

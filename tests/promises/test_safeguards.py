@@ -1,0 +1,115 @@
+"""Safeguards that a second one hides on most days. Each test leaves only the first in the way."""
+
+import sys
+from contextlib import suppress
+
+import anyio
+import pytest
+from attrs import evolve
+
+import agentfsm as fsm
+from agentfsm.concurrency.lock import RunLock
+from agentfsm.store import operations
+from agentfsm.testing import VirtualClock
+from tests.runtime.kit import Flag, running, stubborn
+
+
+@pytest.fixture
+def store():
+    return fsm.open_store(":memory:")
+
+
+def take_over(store, run):
+    """Another process finds the lease lapsed, and resumes the run."""
+    with store.transaction() as tx:
+        tx.put_run(evolve(tx.run(run.id), lease_until=0.0))
+        operations.resume(tx, run.id, "the new owner's token")
+
+
+@pytest.mark.parametrize("act", ["write", "checkpoint", "finish"])
+def test_an_old_owner_that_still_trusts_its_lease_is_fenced_off(store, act):
+    run, sent = fsm.Run(store=store), []
+
+    def agent():
+        take_over(store, run)
+        {"write": fsm.write(sent.append), "checkpoint": run.checkpoint_sync, "finish": str}[act]("stale")
+
+    with suppress(fsm.RunStopped):
+        run.execute_sync(agent)
+    assert not sent and not run.outcome.stored
+    with store.transaction(write=False) as tx:
+        assert (tx.run(run.id).owner, tx.checkpoint(run.id)) == ("the new owner's token", None)
+
+
+@pytest.mark.parametrize(
+    "inside", [lambda call: call(), lambda call: fsm.Run().execute_sync(call)], ids=["it", "child"]
+)
+def test_a_read_that_began_a_write_is_called_once(inside):
+    """A second try would be answered from the ledger, unless its write had other arguments or another subject."""
+    sent = []
+
+    @fsm.read(retries=3)
+    def careless():
+        inside(lambda: fsm.write(sent.append, subject=str)(len(sent)))
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        fsm.Run().execute_sync(careless)
+    assert sent == [0]
+
+
+def test_a_posted_cancel_runs_before_whoever_enters_the_lock_next():
+    lock, order = RunLock(), []
+
+    def enter_as_soon_as_it_is_free(frame, event, function):
+        if event == "c_return" and function.__name__ == "release":
+            sys.setprofile(None)
+            with lock:
+                order.append("step")
+
+    with lock:
+        lock.post(lambda: order.append("cancel"))
+        sys.setprofile(enter_as_soon_as_it_is_free)
+    assert order == ["cancel", "step"]
+
+
+@pytest.mark.parametrize("reason", ["cancel", "stop", "lease"])
+def test_no_write_is_sent_again_after_a_stop_or_past_the_lease(store, reason):
+    sent = []
+
+    @fsm.write(idempotent=True)
+    def refund():
+        sent.append(fsm.current_step().idempotency_key)
+        if reason == "lease":
+            take_over(store, run)
+            clock.skipped += operations.LEASE  # The process has slept, and no timer has rung yet.
+        else:
+            getattr(run, reason)()
+        raise ConnectionError
+
+    with VirtualClock() as clock, pytest.raises(fsm.EffectUncertain):
+        (run := fsm.Run(store=store)).execute_sync(refund)
+    assert len(sent) == 1
+
+
+async def test_a_child_that_needs_all_of_its_grace_ends_before_its_parent_gives_up_on_it():
+    started, release = Flag(), Flag()
+
+    async def child():
+        fsm.current_run().on_dispose(release.block)
+        started.set()
+        await stubborn(release)
+
+    async def parent():
+        await fsm.Run(id="child").execute(child)
+
+    with VirtualClock() as clock:
+        async with running(run := fsm.Run(id="parent", grace=1000), parent):
+            await started.wait()
+            run.cancel()
+            while run.outcome is None:
+                await anyio.sleep(0.01)
+                clock.advance_to_next_timer()
+    release.set()
+    rows = [(record.run_id, record.trigger) async for record in run.events()]
+    assert rows.index(("child", "settle")) < rows.index(("parent", "quiesced"))
