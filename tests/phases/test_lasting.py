@@ -10,6 +10,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm import Row
+from agentfsm.extension import ToolCall
 from agentfsm.testing import stop_everywhere
 from tests.phases.shop import CHAT, SUPPORT, Shop, find_user, moves, told
 from tests.runtime.kit import echo, stopped, think
@@ -78,6 +79,21 @@ async def test_a_resume_replays_moves_and_judges_a_new_write_by_the_latest_phase
     assert {"find_user", "refund"} <= set(offered)
     assert (receipt["request"], type(second), shop.bank.applied) == ("42", fsm.ToolNotAllowed, ["42"])
     assert (await moves(resumed), resumed.offer.tools) == ([], ("note",))
+
+
+async def test_a_model_whose_history_is_ahead_of_the_checkpoint_is_not_refused_again(shop, durable):
+    async def model_calls_refund():
+        with ToolCall("call").serving():
+            return await told(shop.refund, "42")
+
+    async def agent():
+        assert isinstance(await model_calls_refund(), fsm.ToolNotAllowed)
+        await find_user("a")
+        interrupt()
+
+    await stopped(fsm.Run(id="job", store=durable, phases=SUPPORT), agent)
+    await fsm.Run.resume("job", store=durable, phases=SUPPORT).execute(model_calls_refund)
+    assert shop.bank.applied == ["42"]
 
 
 async def test_a_replayed_write_does_not_move_the_phase_twice(shop, durable):

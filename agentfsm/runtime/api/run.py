@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
@@ -279,7 +280,9 @@ class Run:
             raise TypeError("Give fire its facts as one object or by name, not both.")
         task = current_task()
         by = Actor.AGENT if task and self._attempt in task.attempt.self_and_ancestors else Actor.CALLER
-        return drive(self._fire(trigger, named_facts if facts is None else facts, by, sync_backend()))
+        return drive(
+            self._fire(trigger, SimpleNamespace(**named_facts) if facts is None else facts, by, sync_backend())
+        )
 
     async def choose(self, trigger: Name) -> str:
         """Fires one of `offer.triggers` for the model. Give the model what this returns, or its `ToolNotAllowed`."""

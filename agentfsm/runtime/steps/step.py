@@ -316,7 +316,8 @@ class Step(DetachedTask):
         """Closes a step whose function has not been called."""
         if not self.machine.started and self.fire("skip", error=None if error is None else type(error)):
             self.raises = error
-            if isinstance(error, ToolNotAllowed) and self.spec.kind is _WRITE:
+            # Code calls the write again as it did before. A model goes by its history, so its refusals aren't replayed.
+            if isinstance(error, ToolNotAllowed) and self.spec.kind is _WRITE and self.tool_call is None:
                 for phases in self.attempt.all_phases:
                     phases.note_refusal(self.name)
             self.close()
