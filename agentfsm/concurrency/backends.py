@@ -52,7 +52,7 @@ class Scope(Call):
 
     def close(self, error: BaseException | None) -> bool:
         """The call has ended. Returns whether `error` is a cancel of the task around it, which must go on."""
-        self.frame = None
+        self.is_open = False
         return False
 
 
@@ -77,13 +77,16 @@ class Backend:
         """Like `wait`, for a signal that a task which was started or woken just now may set at once."""
         return self.wait(signal)
 
+    async def checkpoint(self) -> None:
+        """Lets a cancel that is on its way to this task arrive."""
+
     async def outlast(self, signal: Signal) -> None:
         """Waits, though the caller has been cancelled."""
         await self.wait(signal)
 
-    def open_scope(self, frame: types.FrameType) -> Scope:
-        """Called in the task that is about to call the user's code from `frame`."""
-        return Scope(frame)
+    def open_scope(self, maker: types.CodeType) -> Scope:
+        """Called in the task that is about to call the user's code from the function `maker`."""
+        return Scope(maker)
 
     def current_task(self) -> Any:
         return None
@@ -167,6 +170,9 @@ class AsyncioBackend(Backend):
         if not signal.done:
             yield from self.wait(signal).__await__()
 
+    def checkpoint(self) -> Any:
+        return self.asyncio.sleep(0)
+
     async def outlast(self, signal: Signal) -> None:
         try:
             await self.wait(signal)
@@ -179,8 +185,8 @@ class AsyncioBackend(Backend):
                     with suppress(self.asyncio.CancelledError):
                         await self.wait(signal)
 
-    def open_scope(self, frame: types.FrameType) -> Scope:
-        return _AsyncioScope(frame, self)
+    def open_scope(self, maker: types.CodeType) -> Scope:
+        return _AsyncioScope(maker, self)
 
     def current_task(self) -> Any:
         return self.asyncio.current_task(self.loop)
@@ -202,8 +208,8 @@ class _AsyncioScope(Scope):
 
     __slots__ = ("_backend", "_cancelled", "_cancels_before", "_task")
 
-    def __init__(self, frame: types.FrameType, backend: AsyncioBackend) -> None:
-        self.frame, self.thread = frame, threading.get_ident()
+    def __init__(self, maker: types.CodeType, backend: AsyncioBackend) -> None:
+        Call.__init__(self, maker)
         self._backend = backend
         self._task = task = backend.asyncio.current_task(backend.loop)
         self._cancels_before = task.cancelling()
@@ -217,12 +223,12 @@ class _AsyncioScope(Scope):
         return super().is_current() and self._backend.current_task() is self._task
 
     def _deliver(self) -> None:
-        if self.frame is not None:
+        if self.is_open:
             self._cancelled = True
             self._task.cancel()
 
     def close(self, error: BaseException | None) -> bool:
-        self.frame = None
+        self.is_open = False
         is_only_ours = self._cancelled and self._task.uncancel() <= self._cancels_before
         return error is not None and not is_only_ours and self._backend.is_cancel(error)
 
@@ -258,8 +264,8 @@ class _TrioBackend(Backend):
         with self.trio.CancelScope(shield=True):
             await self.wait(signal)
 
-    def open_scope(self, frame: types.FrameType) -> Scope:
-        return _TrioScope(frame, self)
+    def open_scope(self, maker: types.CodeType) -> Scope:
+        return _TrioScope(maker, self)
 
     def current_task(self) -> Any:
         return self.trio.lowlevel.current_task()
@@ -276,8 +282,8 @@ class _TrioBackend(Backend):
 class _TrioScope(Scope):
     __slots__ = ("_backend", "_inner", "_outer", "_task")
 
-    def __init__(self, frame: types.FrameType, backend: _TrioBackend) -> None:
-        super().__init__(frame)
+    def __init__(self, maker: types.CodeType, backend: _TrioBackend) -> None:
+        super().__init__(maker)
         self._backend = backend
         self._task = backend.current_task()
         self._outer = backend.trio.CancelScope().__enter__()
@@ -300,7 +306,7 @@ class _TrioScope(Scope):
         self._inner.shield = True
 
     def close(self, error: BaseException | None) -> bool:
-        self.frame = None
+        self.is_open = False
         self._inner.__exit__(None, None, None)
         cancel = error if error is not None and self._backend.is_cancel(error) else None
         try:

@@ -41,25 +41,30 @@ def interruptible(function: F) -> F:
 
 
 class Call:
-    """A call of the user's code on one thread, for as long as `frame`, which made the call, is set."""
+    """A call of the user's code on one thread. `maker` makes it, from a frame that keeps this object in a variable."""
 
-    __slots__ = ("frame", "thread")
+    __slots__ = ("_maker", "is_open", "thread")
 
-    def __init__(self, frame: FrameType) -> None:
-        self.frame: FrameType | None = frame
+    def __init__(self, maker: CodeType) -> None:
+        self._maker = maker
+        self.is_open = True
         self.thread = threading.get_ident()
 
     def is_at(self, top: FrameType | None) -> bool:
-        """Whether a stack is inside this call, with no bookkeeping of ours above the call's frame."""
-        while top is not None and top is not self.frame:
-            if str(top.f_globals.get("__name__")).startswith(_BOOKKEEPING) and top.f_code not in _interruptible:
-                return False
+        """Whether a stack is inside this call, with no bookkeeping of ours above the frame that made the call."""
+        while top is not None and not _is_bookkeeping(top):
             top = top.f_back
-        return top is not None
+        if top is None or top.f_code is not self._maker:
+            return False
+        return self.is_open and any(variable is self for variable in list(top.f_locals.values()))
 
     def top_frame(self) -> FrameType | None:
         top = sys._current_frames().get(self.thread)
         return top if self.is_at(top) else None
+
+
+def _is_bookkeeping(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_BOOKKEEPING) and frame.f_code not in _interruptible
 
 
 def hang_up(call: Call, error: type[BaseException], *, also_asleep: bool = False) -> None:
@@ -138,7 +143,7 @@ _main = _MainThread()
 
 def _keep_trying(call: Call, tried: Callable[[], bool], pause: float = 0.0) -> None:
     def again() -> None:
-        if call.frame is not None and not tried():
+        if call.is_open and not tried():
             _keep_trying(call, tried, min(max(1.2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE))
 
     SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + pause, again)

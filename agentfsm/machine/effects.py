@@ -183,7 +183,7 @@ def move(
     return evolve(effect, status=machine.state, cleared=VOID if void else None, updated_at=now, **changes)
 
 
-@frozen
+@frozen(eq=False)
 class Finding:
     """A holder's verdict on the entry that it took, on its way to the store."""
 

@@ -41,8 +41,8 @@ class Edge(Transition):
         # The library would look the state up three times, and run exit callbacks, which no state has.
         if self._entered is not None:
             event_data.model.state = self._target  # type: ignore[attr-defined]
-            if self._entered.on_enter:
-                self._entered.enter(event_data)
+            for action in self._entered.on_enter:
+                self.table.callback(action, event_data)
 
 
 class _Event(transitions.Event):
@@ -58,6 +58,9 @@ class Table(transitions.Machine):
     """A definition, compiled for one class of machine."""
 
     event_cls = _Event
+    # The library computes these three for each row. Here the lists are always empty, and there is never a queue.
+    before_state_change = after_state_change = ()  # type: ignore[assignment]
+    has_queue = False
 
     def __init__(self, definition: Definition, cls: type[Machine]) -> None:
         states = [State(name, on_enter=cls.entry_actions.get(name)) for name in definition.states]
@@ -71,6 +74,9 @@ class Table(transitions.Machine):
             event = self.events.setdefault(row.trigger, self._create_event(row.trigger, self))
             for source in row.source:
                 event.add_transition(Edge(source, row, self, guards))
+
+    def callbacks(self, funcs: Any, event_data: Any) -> None:
+        """Rows have no callbacks."""
 
     @staticmethod
     def of(definition: Definition, cls: type[Machine]) -> Table:

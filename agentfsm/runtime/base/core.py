@@ -42,7 +42,12 @@ class AttemptCore(ABC):
     """Its abstract methods are all that the lower layers ask of the lifecycle."""
 
     # Most runs never change these, so they are class attributes that cost a run nothing.
+    budget: Budget | None = None
+    budgeted: tuple[AttemptCore, ...] = ()
+    """This run and those around it, as far as they have budgets."""
     phases: Phases | None = None
+    all_phases: tuple[Phases, ...] = ()
+    """Its own phases and its ancestors', so that no child run gets round a phase."""
     unwinding: Signal | None = None
     """It exists once the run has stopped hard or its agent has returned, and is set when the agent may be unwound."""
     limit: str | None = None
@@ -83,11 +88,10 @@ class AttemptCore(ABC):
         self.journal: Journal = Journal(self.lock, clock.now()) if parent is None else parent.journal
         self.places: Places = Places(thread, parent.places if parent else None)
         self.meter = Meter()
-        self.budget = budget
-        self.budgeted: tuple[AttemptCore, ...] = (*([self] if budget else ()), *(parent.budgeted if parent else ()))
-        """This run and those around it, as far as they have budgets."""
-        self.all_phases: tuple[Phases, ...] = () if parent is None else parent.all_phases
-        """Its own phases and its ancestors', so that no child run gets round a phase."""
+        if parent is not None:
+            self.budgeted, self.all_phases = parent.budgeted, parent.all_phases
+        if budget is not None:
+            self.budget, self.budgeted = budget, (self, *self.budgeted)
         self.ended = Signal()
         self.machine: RunMachine = RunMachine(
             max_turns=max_turns,

@@ -11,10 +11,9 @@ Who wins a race: `conclude` is called once, for the call's end or for its abando
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from contextvars import Context, ContextVar, copy_context
 from enum import StrEnum
 from functools import partial
@@ -182,8 +181,10 @@ class DetachedTask:
         backend.spawn(partial(self._run_detached, backend, call), context)
 
     async def _run_detached(self, backend: Backend, call: Callable[[], Any]) -> None:
-        with suppress(BaseException):  # Its event loop is shutting down, and `conclude` has been told.
+        try:
             await self.run(backend, call, copy_context())
+        except BaseException:  # Its event loop is shutting down, and `conclude` has been told.
+            return
 
     async def run(self, backend: Backend, call: Callable[[], Any], detached_from: Context | None = None) -> None:
         """Makes the call in the current task or thread. It raises only a cancel that is meant for that task."""
@@ -194,7 +195,7 @@ class DetachedTask:
                     return
                 if self.running or self.begin():
                     self.running, self.backend = True, backend
-                    scope = self._scope = backend.open_scope(sys._getframe())
+                    scope = self._scope = backend.open_scope(_RUN)
                     break
                 change = self.obstacle()
             if change is None:
@@ -368,6 +369,9 @@ class DetachedTask:
 
     def conclude_late(self) -> None:
         """Abandoned code has ended."""
+
+
+_RUN = DetachedTask.run.__code__
 
 
 class Errand(DetachedTask):

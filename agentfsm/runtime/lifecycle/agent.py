@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import Context
+from functools import partial
 from types import AsyncGeneratorType
 from typing import Any
 
-from agentfsm.concurrency.backends import Scope
+from agentfsm.concurrency.backends import Backend, Scope
 from agentfsm.machine.definition import Actor
 from agentfsm.machine.run import GRACEFUL_STOPS
 from agentfsm.runtime.base.core import AttemptCore
+from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.task import DetachedTask, Receipt
+from agentfsm.runtime.steps.drain import Waiter
 
 TriggerFor = Callable[[BaseException], str | None]
 
@@ -20,6 +24,24 @@ class Agent(DetachedTask):
     finished = False
     """It has returned, and no stop has cut its work short."""
     _trigger_for: TriggerFor | None = None
+
+    def __init__(
+        self, attempt: AttemptCore, parent: DetachedTask | None, call: partial[Any], context: Context, caller: Backend
+    ) -> None:
+        """Called in the task of whoever executes the run."""
+        DetachedTask.__init__(self, attempt, parent, function_name(call))
+        self._call: partial[Any] | None = call
+        self._context = context
+        self._caller_task = caller.current_task()
+
+    def start(self) -> None:
+        call, self._call, places = self._call, None, self.attempt.places
+        if call is not None:
+            backend = places.for_async_agent() if is_async(call) else places.for_sync_agent()
+            self.launch(backend, call, self._context.copy())
+
+    def waiter(self) -> Waiter:
+        return Waiter(self, self.attempt.places.caller, self._caller_task)
 
     @property
     def active(self) -> bool:

@@ -6,7 +6,7 @@ Methods are called under the run's lock, unless they are async or say otherwise.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any, cast
 
@@ -17,7 +17,6 @@ from agentfsm.machine.records import Outcome
 from agentfsm.machine.run import RunState
 from agentfsm.runtime.base.core import AttemptCore
 from agentfsm.runtime.base.environment import ENVIRONMENT, OBSERVERS
-from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.journal import tell
 from agentfsm.runtime.base.limits import Budget, ThreadChoice
 from agentfsm.runtime.base.task import DetachedTask
@@ -26,7 +25,6 @@ from agentfsm.runtime.lifecycle.agent import Agent
 from agentfsm.runtime.lifecycle.cleanups import Cleanups
 from agentfsm.runtime.lifecycle.shutdown import Shutdown
 from agentfsm.runtime.persistence.session import StoreSession
-from agentfsm.runtime.steps.drain import Waiter
 from agentfsm.runtime.steps.questions import Questions
 from agentfsm.runtime.steps.register import StepRegister
 from agentfsm.runtime.steps.step import Step
@@ -46,9 +44,6 @@ class Attempt(AttemptCore):
     agent: Agent | None = None
     inherited_stop = False
     """A child that was stopped by its parent's stop, and not by one of its own."""
-    _waiter: Waiter | None = None
-    _context: Context | None = None
-    _call: partial[Any] | None = None
     _shutdown: Shutdown | None = None
     _drain_timer: Timer | None = None
     _stop_value: Any = NO_VALUE
@@ -136,9 +131,7 @@ class Attempt(AttemptCore):
                 raise RuntimeError(
                     f"Run {self.id} has already been executed. Make a new Run, or continue with Run.resume."
                 )
-            self.agent, self._call = Agent(self, self.caller, function_name(call)), call
-            self._context = context = copy_context()
-            self._waiter = Waiter(self.agent, caller, caller.current_task())
+            self.agent = Agent(self, self.caller, call, context := copy_context(), caller)
             self.places.called_from(caller)
             self.cleanups.run_in(context)
             self.start_clock(self.seconds)
@@ -163,13 +156,9 @@ class Attempt(AttemptCore):
             self.phases.open(self.ledger().session.restored, self._launch)
 
     def _launch(self) -> None:
-        agent, call, context = self.agent, self._call, self._context
-        if self.machine.stop_reason is not None or agent is None or call is None or context is None:
-            return
-        if self.parent is None or self.parent._admit_child(self):
-            self._call = None
-            backend = self.places.for_async_agent() if is_async(call) else self.places.for_sync_agent()
-            agent.launch(backend, call, context.copy())
+        is_wanted = self.agent is not None and self.machine.stop_reason is None
+        if is_wanted and (self.parent is None or self.parent._admit_child(self)):
+            cast(Agent, self.agent).start()
 
     # Children
 
@@ -236,7 +225,7 @@ class Attempt(AttemptCore):
         return None if source is None else source.result
 
     def on_drain(self) -> None:
-        self.steps.begin_draining([child._waiter for child in self.children if child._waiter is not None])
+        self.steps.begin_draining([child.agent.waiter() for child in self.children if child.agent is not None])
         self.stop_children()
         self.advance()
 
@@ -286,7 +275,7 @@ class Attempt(AttemptCore):
             self._ledger.session.close(self._ledger.known(), then)
 
     def end(self) -> None:
-        self._ended_at, self._call = self.clock.now(), None
+        self._ended_at = self.clock.now()
         self.stop_clock()
         if self._drain_timer is not None:
             self._drain_timer.cancel()

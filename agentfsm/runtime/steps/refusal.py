@@ -62,10 +62,11 @@ async def refuse(caller: DetachedTask, register: StepRegister, backend: Backend)
     if not backend.blocks_a_loop and not in_the_way:
         if drains and not caller.interrupted:
             await drains[-1].hold(backend)
-        if attempt.unwinding:
+        if attempt.unwinding and not attempt.unwinding.done:
             await backend.wait(attempt.unwinding)
     # Our cancel is on its way to an async caller, and raising as well would make frameworks log an error.
     # The pause also keeps code that swallows every refusal from spinning.
     if (backend.is_loop and (attempt.unwinding or caller.interrupted)) or attempt.ended.done or caller.abandoned:
+        await backend.checkpoint()
         await attempt.pause(backend, min(_PAUSE, attempt.grace / 20))
     raise Refused(f"Run {attempt.id} takes no more steps from {caller.name}. Let this exception pass.")
