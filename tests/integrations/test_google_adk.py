@@ -371,6 +371,30 @@ async def test_a_sync_tool_has_its_context(chat):
     assert session.state["note"] == "Hi."
 
 
+@pytest.mark.parametrize(
+    ("then", "options", "told"),
+    [
+        ("Ann", {}, "paid Ann"),
+        ("Bob", {}, "not sent"),
+        ("Bob", {"subject": lambda tool_context: tool_context.state["user"]}, "paid Bob"),
+    ],
+)
+async def test_a_result_is_replayed_only_for_the_same_context(chat, then, options, told):
+    def credit(tool_context: ToolContext) -> str:
+        paid.append(tool_context.state["user"])
+        return f"paid {paid[-1]}"
+
+    paid = []
+    chat.use(chat.new(tools=[credit]), [Call("credit")], writes={"credit": options})
+    with pytest.raises(fsm.MaxTurnsExceeded):
+        await chat.run(max_turns=1).execute(chat.agent.turn, "Pay.", state_delta={"user": "Ann"})
+    chat.use(chat.new(tools=[credit]), [Call("credit"), "Done."], writes={"credit": options})
+    await chat.run().execute(chat.agent.turn, "Pay.", state_delta={"user": then})
+    result = dict(chat.results())["credit"]
+    assert told in result and ("not sent" in result) == (told == "not sent")
+    assert paid == (["Ann", "Bob"] if options else ["Ann"])
+
+
 @pytest.mark.parametrize("call", [Call("refund"), Call("refund", {"order_id": "42"}), Call("refnud")])
 async def test_a_bad_call_is_no_uncertainty(chat, payments, call):
     chat.use(chat.new(), [call, REFUND, "Refunded."])

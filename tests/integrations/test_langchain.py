@@ -7,9 +7,10 @@ from typing import Annotated
 
 import pytest
 from langchain.agents import AgentState, create_agent, middleware
-from langchain.tools import BaseTool, InjectedState, ToolRuntime, tool
+from langchain.tools import BaseTool, InjectedState, InjectedToolCallId, ToolRuntime, tool
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
@@ -442,6 +443,36 @@ async def test_injected_arguments_reach_the_tool_and_do_not_tell_calls_apart(cha
     reachable.append(True)
     await chat.say(prompt="Try again.")
     assert [each["order_id"] for each in payments.refunds] == ["42"] and "re_1" in chat.results()[1][1]
+
+
+@pytest.mark.parametrize(
+    ("then", "options", "told"),
+    [
+        ("Ann", {}, "paid Ann"),
+        ("Bob", {}, "not sent"),
+        ("Bob", {"subject": lambda config: config["configurable"]["user"]}, "paid Bob"),
+    ],
+)
+async def test_a_result_is_replayed_only_for_the_same_context(chat, then, options, told):
+    async def credit(
+        config: RunnableConfig,
+        runtime: ToolRuntime,
+        state: Annotated[dict, InjectedState],
+        call_id: Annotated[str, InjectedToolCallId],
+    ) -> str:
+        """Credits the user."""
+        paid.append(config["configurable"]["user"])
+        return f"paid {paid[-1]}"
+
+    paid = []
+    chat.use([Call("credit")], credit, writes={"credit": options})
+    with pytest.raises(fsm.MaxTurnsExceeded):
+        await chat.invoke(run=chat.run(max_turns=1), configurable={"thread_id": "chat", "user": "Ann"})
+    chat.use([Call("credit"), "Done."], credit, writes={"credit": options})
+    await chat.invoke(configurable={"thread_id": "chat", "user": then})
+    result = dict(chat.results())["credit"]
+    assert told in result and ("not sent" in result) == (told == "not sent")
+    assert paid == (["Ann", "Bob"] if options else ["Ann"])
 
 
 @pytest.mark.parametrize("stop", [None, "in the write", "in a sibling"])

@@ -349,6 +349,27 @@ async def test_a_tool_is_declared_with_its_namespace(chat):
 
 
 @plain_only
+@pytest.mark.parametrize(
+    ("then", "options", "told"),
+    [("Ann", {}, "paid Ann"), ("Bob", {}, "not sent"), ("Bob", {"subject": lambda ctx: ctx.context}, "paid Bob")],
+)
+async def test_a_result_is_replayed_only_for_the_same_context(chat, then, options, told):
+    def credit(ctx: agents.RunContextWrapper[str]) -> str:
+        paid.append(ctx.context)
+        return f"paid {ctx.context}"
+
+    paid = []
+    chat.use(chat.new(tools=[function_tool(credit)]), [Call("credit")] * 2 + ["Done."], (), writes={"credit": options})
+    with pytest.raises(fsm.MaxTurnsExceeded):
+        await chat.result(run=chat.run(max_turns=1), context="Ann")
+    await chat.agent.session.clear_session()
+    await chat.result(context=then)
+    result = dict(chat.results())["credit"]
+    assert told in result and ("not sent" in result) == (told == "not sent")
+    assert paid == (["Ann", "Bob"] if options else ["Ann"])
+
+
+@plain_only
 async def test_a_hand_made_tool(chat, payments):
     async def invoke(context, text):
         return await chat.shop.tools["refund"](**json.loads(text))

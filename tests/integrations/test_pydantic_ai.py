@@ -498,6 +498,20 @@ async def test_a_tool_with_a_context_is_known_again_by_its_arguments(chat, payme
 
 
 @plain_only
+@pytest.mark.parametrize(("options", "told"), [({}, "not sent"), ({"subject": lambda ctx: ctx.deps}, "paid Bob")])
+async def test_a_result_for_other_deps_is_never_replayed(chat, options, told):
+    def credit(ctx: RunContext[str]) -> str:
+        return f"paid {ctx.deps}"
+
+    chat.use([Call("credit"), Call("credit"), "Done."], [credit], writes={"credit": options})
+    with pytest.raises(fsm.MaxTurnsExceeded):
+        await chat.turn(chat.run(max_turns=1), deps="Ann")
+    chat.agent.messages = []
+    await chat.turn(deps="Bob")
+    assert told in dict(chat.results())["credit"]
+
+
+@plain_only
 @pytest.mark.parametrize("wrap", [lambda v: v, lambda v: ToolReturn(v, metadata="private")], ids=["bare", "ToolReturn"])
 @pytest.mark.parametrize("kept", [True, False], ids=["history kept", "history lost"])
 async def test_models_as_arguments_and_results(chat, payments, wrap, kept):

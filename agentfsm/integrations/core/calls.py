@@ -46,11 +46,9 @@ class Call:
         self._tool_call = ToolCall(
             asked.id,
             reply=reply,
-            turned_down=lambda error: (
-                error is not None and policy.turns_down(self.name, error, self._is_declared, self._handling)
-            ),
+            turned_down=lambda error: policy.turns_down(self.name, error, self._is_declared, self._handling),
             mark=partial(mark_of, asked, history),
-            answered=lambda effect: holds_result(history, _mark(effect, history)),
+            answered=lambda effect: holds_result(history, effect.call_mark),
         )
 
     @contextmanager
@@ -134,13 +132,6 @@ class Call:
             # A retry that the stop has refused says less than the try before it.
             results = (result_of(step) for step in reversed(self._tool_call.steps))
             return next((result for result in results if result is not NEVER_STARTED), NEVER_STARTED)
-
-
-def _mark(effect: Any, history: History) -> str | None:
-    if hasattr(effect, "call_mark"):
-        return effect.call_mark  # type: ignore[no-any-return]
-    asked = [each for each in history() if isinstance(each, Asked) and each.id == effect.call_id]
-    return mark_of(asked[-1], tuple) if asked else None
 
 
 async def _invoke(**_: Any) -> Any:

@@ -73,7 +73,7 @@ def result_of(step: StepView) -> Result:
         return Result(record.result)
     if record.effect_status in _UNKNOWN:
         return MAY_HAVE_HAPPENED
-    if step.raises is not None:
+    if isinstance(step.raises, Exception):
         return Result.of_error(step.raises)
     if not step.started:
         return NEVER_STARTED

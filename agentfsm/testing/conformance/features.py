@@ -42,9 +42,7 @@ class Features:
             payments.landed.then(run.cancel)
         outcome = await chat.stopped(run)
         ((_, result),) = await chat.next_turn()
-        assert "re_1" not in result + repr(getattr(outcome, "history", "")) and (
-            "finished" in result or "[secret]" in result
-        )
+        assert "re_1" not in result + repr(outcome.history) and ("finished" in result or "[secret]" in result)
 
     @plain_only
     async def test_an_agent_that_a_tool_calls_takes_steps(self, chat: Chat, payments: Payments) -> None:
@@ -63,11 +61,25 @@ class Features:
         await chat.stopped(chat.run(max_turns=3), fsm.MaxTurnsExceeded)
         assert len(model.requests) == 3
 
+    async def test_the_outcome_has_the_true_history(self, chat: Chat, payments: Payments) -> None:
+        chat.needs("go_on_from")
+        chat.build([Call("check_stock"), [REFUND, FIND]])
+        payments.fail_next("hang", on="order")
+        progress = Progress(run := chat.run())
+        outcome = await chat.cancelled_when(lambda: payments.held.count and "refund" in progress.succeeded, run)
+        chat.agent.go_on_from(outcome.history)
+        results = dict(await chat.next_turn())
+        assert "7 in stock" in results["check_stock"] and "re_1" in results["refund"]
+        assert "interrupted" in results["find_order"]
+
     @streamed_only
-    async def test_text_that_was_streamed_stays_in_the_history_as_cut_off(self, chat: Chat) -> None:
+    @pytest.mark.parametrize("kept", ["by the agent", "in the outcome"])
+    async def test_text_that_was_streamed_stays_in_the_history_as_cut_off(self, chat: Chat, kept: str) -> None:
         chat.needs("go_on_from")
         chat.build([Reply("One moment.", stall="text")])
-        await chat.cancelled_when(Progress(run := chat.run()).text.is_set, run)
+        outcome = await chat.cancelled_when(Progress(run := chat.run()).text.is_set, run)
+        if kept == "in the outcome":
+            chat.agent.go_on_from(outcome.history)
         await chat.next_turn()
         said = [message.text for message in chat.model.requests[-1].history if message.role == "assistant"]
         assert said == ["One [This reply was cut off.]"]

@@ -118,3 +118,39 @@ class OrdinaryDay:
             assert "pay_back" in str(error)
         else:
             assert ["pay_back" in each.message for each in caplog.records if each.name == "agentfsm"] == [True]
+
+    async def test_inside_unguarded_it_needs_no_run(self, chat: Chat, payments: Payments) -> None:
+        chat.shop = Shop(payments, sync=chat.sync, keys=False)
+        chat.build([FIND, REFUND, "Refunded."], writes={"refund": {"approve": True}})
+        with fsm.unguarded():
+            assert await chat.turn_of(chat.agent) == "Refunded."
+        assert len(payments.refunds) == 1
+
+    @plain_only
+    @pytest.mark.parametrize("options", [{}, {"subject": lambda self: self.name}], ids=["no subject", "self"])
+    async def test_two_agents_at_once_each_write_to_their_own_object(self, chat: Chat, options: Any) -> None:
+        accounts, agents = [_Account("Ann"), _Account("Bob")], []
+        for account in accounts:
+            chat.shop.tools = {"credit": account.credit}
+            chat.build(
+                lambda history: history[-1].text if history[-1].role == "tool" else Call("credit"),
+                (),
+                writes={"credit": options},
+            )
+            agents.append(chat.agent)
+
+        async def both() -> Any:
+            return await asyncio.gather(*map(chat.turn_of, agents))
+
+        ann, bob = await chat.run().execute(both)
+        assert "Ann" in ann and "Bob" in bob and [account.credits for account in accounts] == [1, 1]
+
+
+class _Account:
+    def __init__(self, name: str) -> None:
+        self.name, self.credits = name, 0
+
+    def credit(self) -> str:
+        """Credits the account."""
+        self.credits += 1
+        return f"credited {self.name}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from typing import Any
 
 import pytest
 
@@ -15,7 +16,7 @@ from agentfsm.testing.conformance.chat import (
     status,
     steps,
 )
-from agentfsm.testing.conformance.shop import REFUND, until
+from agentfsm.testing.conformance.shop import FIND, REFUND, until
 from agentfsm.testing.loopback import Call, Payments, Reply, ScriptedModel
 from agentfsm.testing.loopback.payments import Fault
 
@@ -141,3 +142,46 @@ class Writes:
         await asyncio.to_thread(fsm.resolve, effect.idempotency_key, fsm.Applied("re_1"))
         chat.model.play([REFUND, "Refunded."])
         assert await chat.say() == "Refunded." and len(payments.refunds) == 1
+
+    @plain_only
+    async def test_a_reused_id_does_not_hide_a_result(self, chat: Chat, payments: Payments) -> None:
+        chat.build([Call("refund", REFUND.arguments, "same")])
+        await chat.stopped(chat.run(max_turns=1), fsm.MaxTurnsExceeded)
+        chat.model.play([Call("find_order", FIND.arguments, "same")])
+        await chat.stopped(chat.run(max_turns=1), fsm.MaxTurnsExceeded)
+        chat.model.play([Call("refund", {"order_id": "7", "cents": 500}), "Refunded."])
+        await chat.say(prompt="Refund order 7.")
+        assert [refund["order_id"] for refund in payments.refunds] == ["42", "7"]
+
+    @plain_only
+    async def test_the_same_call_twice_in_one_reply_is_sent_once(self, chat: Chat, payments: Payments) -> None:
+        chat.build([[REFUND, REFUND], "Refunded."])
+        assert await chat.say() == "Refunded." and len(payments.refunds) == 1
+        assert sorted("was not sent" in result for _, result in chat.results()) == [False, True]
+
+    @plain_only
+    @pytest.mark.parametrize("trouble", [Reply("Down.", status=400), Reply(stall="before")], ids=["error", "timeout"])
+    async def test_an_agent_that_is_tried_again_in_the_run_does_not_repeat_a_write(
+        self, chat: Chat, model: ScriptedModel, payments: Payments, trouble: Reply
+    ) -> None:
+        chat.needs("go_on_from")  # A loop of the user's own holds its history itself.
+        if chat.sync and trouble.stall:
+            pytest.skip("No caller can give up on a sync agent.")
+        chat.build([REFUND, trouble])
+
+        async def with_a_retry() -> Any:
+            first = asyncio.create_task(chat.turn_of(chat.agent))
+            await until(lambda: first.done() or model.held.count)
+            first.cancel()
+            await asyncio.gather(first, return_exceptions=True)
+            chat.build([REFUND, "Refunded."])
+            return await chat.turn_of(chat.agent)
+
+        assert await chat.run().execute(with_a_retry) == "Refunded."
+        assert len(payments.refunds) == 1 and "re_1" in dict(chat.results())["refund"]
+
+    @plain_only
+    async def test_a_write_that_tells_of_its_doubt_lets_the_run_go_on(self, chat: Chat, payments: Payments) -> None:
+        chat.build([REFUND, "I will check."], writes={"refund": {"on_uncertain": "tell", "timeout": 0.3}})
+        payments.fail_next("hang_after_landing")
+        assert await chat.say() == "I will check." and "may have" in dict(chat.results())["refund"]
