@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from agentfsm import StepStatus
@@ -101,6 +101,19 @@ class Invocation:
         """It has raised, so its caller may try again with a history that lacks its results."""
         for call in self._calls:
             call.leave()
+
+    @contextmanager
+    def noticing_a_cancel(self) -> Iterator[None]:
+        """For a framework that doesn't say when its caller gives up. The cancel may be for only a part of it, so the
+        calls that are still open go on.
+        """
+        try:
+            yield
+        except asyncio.CancelledError:
+            for call in self._calls:
+                if call.is_over:
+                    call.leave()
+            raise
 
     async def settle(self, task: asyncio.Task[Any] | None = None) -> None:
         """Waits for its writes, and for a task of the framework's, for as long as a stop would."""

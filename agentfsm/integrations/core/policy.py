@@ -10,7 +10,16 @@ from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from agentfsm import NoActiveRun, Run
-from agentfsm.extension import ModelOptions, ReadOptions, StepKind, WriteOptions, active_run, declaration_of, make_step
+from agentfsm.extension import (
+    ModelOptions,
+    ReadOptions,
+    StepKind,
+    WriteOptions,
+    active_run,
+    declaration_of,
+    is_async,
+    make_step,
+)
 from agentfsm.integrations.core.refusals import Errors, turns_down
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -96,7 +105,9 @@ class Policy:
 
     def model(self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
         """`function` as a model step. The user's options come before the integration's `defaults`."""
-        return cast(F, make_step(StepKind.MODEL, function, {"name": "model", **defaults, **self._model}))
+        return cast(
+            F, make_step(StepKind.MODEL, function, {"name": "model", **_placed(function), **defaults, **self._model})
+        )
 
     def tool(self, name: str, function: F) -> F:
         """`function` as the step that it is declared to be, unless it is one already."""
@@ -141,7 +152,8 @@ class Policy:
         if idempotent and kind is StepKind.WRITE:
             options = {"idempotent": True, **options}
         hint = None if name in self._tools else self._hint(name)
-        return make_step(kind, function, {"name": name, **options}, stands_for=stands_for, origin=origin, hint=hint)
+        options = {"name": name, **_placed(function), **options}
+        return make_step(kind, function, options, stands_for=stands_for, origin=origin, hint=hint)
 
     def _declaration(self, name: str, read_only: bool) -> _Declared:
         return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
@@ -153,6 +165,13 @@ class Policy:
             f"{name} is undeclared, so it counts as a write. Its options go in {line}. "
             f"Only a tool that changes nothing belongs in reads={{{quoted}}}."
         )
+
+
+def _placed(function: Callable[..., Any]) -> dict[str, Any]:
+    """Async code gets a task of its own. In the framework's task it would be cancelled twice, by the run and then by
+    the framework, and the second cancel would cut its cleanup short.
+    """
+    return {"thread": "own"} if is_async(function) else {}
 
 
 def _decorated_as(function: object) -> StepKind | None:

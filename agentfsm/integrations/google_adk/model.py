@@ -15,7 +15,7 @@ from agentfsm.extension import hearing
 from agentfsm.integrations.core import Policy
 from agentfsm.integrations.core.seams import Method
 from agentfsm.integrations.google_adk.seam import handed_over
-from agentfsm.integrations.google_adk.session import Reply
+from agentfsm.integrations.google_adk.session import Reply, Session
 
 
 class ModelSteps:
@@ -23,24 +23,25 @@ class ModelSteps:
         self._ask = policy.model(_read, usage=_usage)
 
     async def generate(
-        self, reply: Reply, method: Method, model: Any, llm_request: LlmRequest, stream: bool
+        self, session: Session, reply: Reply, method: Method, model: Any, llm_request: LlmRequest, stream: bool
     ) -> AsyncGenerator[LlmResponse, None]:
         """ADK runs a reply's tools before it asks for more, so whole replies are held until the step has ended."""
         partials: asyncio.Queue[LlmResponse | None] = asyncio.Queue()
         asking: Awaitable[list[LlmResponse]] = self._ask(
             partial(method, model, llm_request, stream=stream), partials, reply, **_described(model)
         )
-        if stream:
-            asking = task = asyncio.ensure_future(asking)
-            task.add_done_callback(lambda _: partials.put_nowait(None))
-            try:
-                while (response := await partials.get()) is not None:
-                    yield response
-            finally:
-                task.cancel()
-                await asyncio.gather(task, return_exceptions=True)
-        for response in await asking:
-            yield response
+        with session.noticing_a_cancel():
+            if stream:
+                asking = task = asyncio.ensure_future(asking)
+                task.add_done_callback(lambda _: partials.put_nowait(None))
+                try:
+                    while (response := await partials.get()) is not None:
+                        yield response
+                finally:
+                    task.cancel()
+                    await asyncio.gather(task, return_exceptions=True)
+            for response in await asking:
+                yield response
 
 
 async def _read(

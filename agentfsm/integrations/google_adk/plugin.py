@@ -90,7 +90,7 @@ class Guard(BasePlugin):
         session, tools = self._session_in_run(context), llm_request.tools_dict
         self._policy.check_names(chain(tools, tool_names(getattr(context.agent, "root_agent", None))))
         reply = session.asking(context, (name for name, tool in tools.items() if private.answers_later(tool)))
-        return self._models.generate(reply, method, model, llm_request, stream)
+        return self._models.generate(session, reply, method, model, llm_request, stream)
 
     async def _tool(self, method: Method, tool: BaseTool, *, args: Any, tool_context: Context) -> Any:
         session = self._session_in_run(context := tool_context.get_invocation_context())
@@ -98,7 +98,7 @@ class Guard(BasePlugin):
             return as_response(NOT_WHOLE)
         call = session.call(tool.name, tool_context.function_call_id, context)
         try:
-            with handed_over():
+            with handed_over(), session.noticing_a_cancel():
                 return await run_tool(call, method, tool, args, tool_context, self._policy.is_write(tool.name))
         except ORDINARY_ERRORS as error:
             return as_response(Result.of_error(error))

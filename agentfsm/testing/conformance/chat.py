@@ -26,8 +26,9 @@ streamed_only = pytest.mark.parametrize("stream", [True], ids=["streamed"])
 class Agent(Protocol):
     """An agent in your framework, which keeps the history of one conversation.
 
-    If its class has `sync = True`, then `turn` and all the tools are plain functions. A test that needs one of these
-    class attributes is skipped without it:
+    If its class has `sync = True`, then `turn` and all the tools are plain functions. `needs_unique_ids = True`
+    says that the framework itself fails if the model reuses a call's id. A test that needs one of these class
+    attributes is skipped without it:
 
     - `alone(model, tools, stream=)` makes the same agent with no guard.
     - `guards_inner_agents = True` says that such an agent takes steps when a guarded tool calls it.

@@ -12,6 +12,7 @@ from agentfsm.testing.conformance.chat import (
     Chat,
     Progress,
     outcome_of,
+    plain_only,
     status,
 )
 from agentfsm.testing.conformance.shop import FIND, REFUND, until
@@ -46,6 +47,25 @@ class Stops:
         assert len(model.requests) == 1
         ((_, result),) = await chat.next_turn()
         assert "interrupted" in result
+
+    @plain_only
+    async def test_a_cancelled_tool_finishes_its_cleanup(self, chat: Chat) -> None:
+        if chat.sync:
+            pytest.skip("No cancel reaches a sync tool.")
+        cleaned = []
+
+        async def check_stock() -> str:
+            """Takes a moment to clean up."""
+            try:
+                chat.shop.entered.set()
+                return await asyncio.sleep(30, "late")
+            finally:
+                cleaned.append(await asyncio.sleep(0.05, True))
+
+        chat.shop.tools["check_stock"] = check_stock
+        chat.build([Call("check_stock")])
+        await chat.cancelled_when(chat.shop.entered.is_set, chat.run(grace=20))
+        assert cleaned == [True]
 
     async def test_a_timeout_reaches_the_model_as_a_result(self, chat: Chat, payments: Payments) -> None:
         chat.build([FIND, "It is slow."], reads={"find_order": {"timeout": 0.1}})

@@ -146,6 +146,8 @@ class Writes:
     @plain_only
     async def test_a_reused_id_does_not_hide_a_result(self, chat: Chat, payments: Payments) -> None:
         chat.build([Call("refund", REFUND.arguments, "same")])
+        if getattr(chat.agent, "needs_unique_ids", False):
+            pytest.skip("The framework can't go on after an id has been used again.")
         await chat.stopped(chat.run(max_turns=1), fsm.MaxTurnsExceeded)
         chat.model.play([Call("find_order", FIND.arguments, "same")])
         await chat.stopped(chat.run(max_turns=1), fsm.MaxTurnsExceeded)
