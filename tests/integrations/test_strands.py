@@ -173,3 +173,21 @@ async def test_an_mcp_tools_own_error_is_believed_but_not_its_timeout(build, mod
             await fsm.Run().execute(agent.invoke_async, "Refund.")
     misfit, declined, lost = map(str, told(agent.messages))
     assert "don't fit" in misfit and "402" in declined and "may have happened" in lost and len(payments.refunds) == 1
+
+
+async def test_each_model_call_is_offered_its_phase(build, model):
+    till = fsm.Definition(
+        name="till",
+        states=["shut", "open", "done"],
+        initial="shut",
+        final=["done"],
+        tools={"shut": [], "open": ["pay"]},
+        instructions={"shut": "Unlock it first."},
+        rows=[fsm.Row("unlock", "shut", "open", by="model"), fsm.Row("paid", "open", "done", on="pay")],
+    )
+    paid = []
+    model.play([PAY, Call("unlock"), PAY, "Paid."])
+    await fsm.Run(phases=till).execute(build(paying(paid), guard={}, system_prompt="Be brief.").invoke_async, "Pay.")
+    assert [request.tools for request in model.requests] == [["unlock"], ["unlock"], ["pay"], []] and paid == [5]
+    prompts = [[each.text for each in request.history if each.role == "system"] for request in model.requests[1:3]]
+    assert prompts == [["Be brief.", "Unlock it first."], ["Be brief."]]
