@@ -175,7 +175,7 @@ async def test_an_mcp_tools_own_error_is_believed_but_not_its_timeout(build, mod
     assert "don't fit" in misfit and "402" in declined and "may have happened" in lost and len(payments.refunds) == 1
 
 
-async def test_each_model_call_is_offered_its_phase(build, model):
+async def test_each_model_call_is_offered_its_phase(build, model, caplog):
     till = fsm.Definition(
         name="till",
         states=["shut", "open", "done"],
@@ -190,4 +190,5 @@ async def test_each_model_call_is_offered_its_phase(build, model):
     await fsm.Run(phases=till).execute(build(paying(paid), guard={}, system_prompt="Be brief.").invoke_async, "Pay.")
     assert [request.tools for request in model.requests] == [["unlock"], ["unlock"], ["pay"], []] and paid == [5]
     prompts = [[each.text for each in request.history if each.role == "system"] for request in model.requests[1:3]]
-    assert prompts == [["Be brief.", "Unlock it first."], ["Be brief."]]
+    assert prompts == [["Be brief.\nUnlock it first."], ["Be brief."]]
+    assert "not found" not in caplog.text

@@ -19,9 +19,9 @@ from strands import Agent, hooks, middleware
 from strands.interrupt import InterruptException
 from strands.plugins import Plugin
 
-from agentfsm import Run, ToolNotAllowed
 from agentfsm.extension import RunControl, active_run, is_unguarded
-from agentfsm.integrations.core import NOT_WHOLE, Answered, Asked, Declarations, Invocation, Policy, Result
+from agentfsm.integrations.core import NOT_WHOLE, Answered, Asked, Declarations, Invocation, Policy
+from agentfsm.integrations.strands.phases import Trigger, offered
 from agentfsm.integrations.strands.steps import Events, Reply, ToolStep, agent_of, result_event
 
 __all__ = ["Guard"]
@@ -56,6 +56,7 @@ class _Guarded:
         _guarded.add(agent)
         agent.add_hook(self._begin, hooks.BeforeInvocationEvent)
         agent.add_hook(self._add_middleware, [hooks.BeforeModelCallEvent, hooks.BeforeToolCallEvent])
+        agent.add_hook(self._find_trigger, hooks.BeforeToolCallEvent)
         agent.add_hook(self._note_checked, hooks.AfterToolCallEvent, order=inf)
         agent.add_hook(self._correct, hooks.MessageAddedEvent, order=-inf)
         agent.add_hook(self._mend, hooks.AfterInvocationEvent, order=-inf)
@@ -81,14 +82,16 @@ class _Guarded:
         self._policy.check_names(self._agent.tool_names)
         self._reply, self._checked = Reply(), {}
         stream = partial(self._reply.stream, self._invocation, context.model)
-        return next_fn(_offered(context, self._invocation).replace(model=_with_stream(context.model, stream)))
+        return next_fn(offered(context, self._invocation).replace(model=_with_stream(context.model, stream)))
+
+    def _find_trigger(self, event: hooks.BeforeToolCallEvent[Any]) -> None:
+        if self._invocation and (name := event.tool_use["name"]) in RunControl(self._invocation.run).model_triggers:
+            event.selected_tool = Trigger(self._invocation.run, name)
 
     def _tool(self, context: middleware.ExecuteToolContext, next_fn: Callable[[Any], Events]) -> Events:
         tool: Any = context.tool
         invocation = self._invocation or self._new_invocation()  # `agent.tool.name()` begins none.
-        if invocation and context.tool_use["name"] in RunControl(invocation.run).model_triggers:
-            return _choose(invocation.run, context.tool_use)
-        if invocation is None or tool is None or tool.tool_type == "structured_output":
+        if invocation is None or tool is None or tool.tool_type == "structured_output" or isinstance(tool, Trigger):
             return next_fn(context)
         if (inner := agent_of(tool)) is not None and inner not in _guarded:
             _Guarded(inner, self._policy, inherited=True)
@@ -151,33 +154,6 @@ class _Guarded:
     async def _append(self, message: Any) -> None:
         self._agent.messages.append(message)
         await self._agent.hooks.invoke_callbacks_async(hooks.MessageAddedEvent(agent=self._agent, message=message))
-
-
-def _offered(context: middleware.InvokeModelContext, invocation: Invocation) -> middleware.InvokeModelContext:
-    """With the tools, triggers and instructions of the run's phase."""
-    tools, offer = context.agent.tool_registry.registry, invocation.run.offer
-    RunControl(invocation.run).note_tools(tools)
-
-    def allows(name: str) -> bool:  # The tool for a structured answer is not in the registry, and is always offered.
-        if name not in tools:
-            return True
-        return offer.allows(name, write=invocation.policy.is_write(name, getattr(tools[name], "__wrapped__", None)))
-
-    nothing = {"json": {"type": "object", "properties": {}}}
-    specs: list[Any] = [spec for spec in context.tool_specs if allows(spec["name"])]
-    specs += ({"name": name, "description": text, "inputSchema": nothing} for name, text in offer.triggers.items())
-    prompt: Any = context.system_prompt
-    if offer.instructions:
-        prompt = [*([{"text": prompt}] if isinstance(prompt, str) else prompt or ()), {"text": offer.instructions}]
-    return context.replace(tool_specs=specs, system_prompt=prompt)
-
-
-async def _choose(run: Run, use: Any) -> Events:
-    try:
-        result = Result(await run.choose(use["name"]))
-    except ToolNotAllowed as refusal:
-        result = Result.of_error(refusal)
-    yield result_event(use["toolUseId"], result)
 
 
 def _with_stream(original: Any, stream: Callable[..., Events]) -> Any:
