@@ -61,11 +61,24 @@ def _parsed(reply: Any) -> Any:
     return reply
 
 
-def chunk_usage(chunk: Any) -> Usage | None:
-    if _get(chunk, "type") == "message_start":  # Its output count is only a beginning.
-        usage = reply_usage(_get(chunk, "message"))
-        return usage and Usage(usage.input_tokens)
-    return reply_usage(_get(chunk, "response") or _get(chunk, "chunk") or chunk)
+class StreamCounts:
+    """Reads the usage in the chunks of one stream."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[str, Any] = {}
+        """Anthropic's latest count of each kind of input. An event may leave any of them out."""
+
+    def read(self, chunk: Any) -> Usage | None:
+        kind = _get(chunk, "type")
+        if kind not in ("message_start", "message_delta"):
+            return reply_usage(_get(chunk, "response") or _get(chunk, "chunk") or chunk)
+        counts = _get(_get(chunk, "message") or chunk, "usage")
+        self._inputs |= {name: count for name in _INPUTS if (count := _number(counts, name)) is not None}
+        if kind == "message_start":  # Its output count is only a beginning.
+            return as_usage(self._inputs)
+        return as_usage(
+            {**self._inputs, **{name: _get(counts, name) for name in ("output_tokens", "iterations", "cost")}}
+        )
 
 
 def snapshot_usage(stream: Any) -> Usage | None:
@@ -82,7 +95,7 @@ def updated(usage: Usage | None, newer: Usage) -> Usage:
     if usage is None:
         return newer
     return Usage(
-        usage.input_tokens if newer.input_tokens is None else max(newer.input_tokens, usage.input_tokens or 0),
+        usage.input_tokens if newer.input_tokens is None else newer.input_tokens,
         usage.output_tokens if newer.output_tokens is None else newer.output_tokens,
         usage.cost if newer.cost is None else newer.cost,
     )

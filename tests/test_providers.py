@@ -58,7 +58,7 @@ def test_a_reply_counts_each_token_once(case):
     assert counted(fsm.model(lambda: reply)) == expected
 
 
-@pytest.mark.parametrize(("delta", "inputs"), [({}, 910), ({"input_tokens": 10}, 910)])
+@pytest.mark.parametrize(("delta", "inputs"), [({}, 910), ({"input_tokens": 10}, 910), ({"input_tokens": 50}, 950)])
 def test_a_delta_keeps_the_counts_that_it_leaves_out(delta, inputs):
     @fsm.model
     def stream():

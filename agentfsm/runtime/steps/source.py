@@ -23,7 +23,7 @@ from agentfsm.concurrency.backends import Backend
 from agentfsm.concurrency.interrupts import interruptible
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.step import StepKind
-from agentfsm.providers import chunk_text, chunk_usage, reply_usage, snapshot_usage
+from agentfsm.providers import StreamCounts, chunk_text, reply_usage, snapshot_usage
 from agentfsm.runtime.base.errors import Refused
 from agentfsm.runtime.base.task import PARKED, DetachedTask
 from agentfsm.runtime.steps.output import Output
@@ -96,6 +96,7 @@ class StreamSource:
     ) -> None:
         self.stream = stream
         self._task, self._attempt, self._spec, self._output = task, task.attempt, spec, output
+        self._counts = StreamCounts()
         self._watch, self._keep_text = watch, keep_text
         self._asked = Signal()
         self._first_chunk_left = first_chunk_left
@@ -215,7 +216,7 @@ class StreamSource:
     def _note(self, chunk: Any) -> None:
         self._chunks += 1
         if self._spec.kind is StepKind.MODEL:
-            self._output.read_usage(chunk, chunk_usage)
+            self._output.read_usage(chunk, self._counts.read)
         with suppress(Exception):
             if text := (self._spec.text or chunk_text)(chunk):
                 self._keep_text(text)
