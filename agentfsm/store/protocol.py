@@ -59,6 +59,8 @@ class StoredRun:
     created_at: float = 0.0
     began: int = 0
     """Its conversation's sequence when it first began."""
+    learned: tuple[str, ...] = ()
+    """The keys of the writes that it had been told of, or given from other runs, by its last checkpoint."""
     updated_at: float = 0.0
 
     @property

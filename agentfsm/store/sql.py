@@ -40,7 +40,7 @@ CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
     final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL, spending TEXT NOT NULL,
     attempt BIGINT NOT NULL, owner {{name}}, lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
-    created_at FLOAT NOT NULL, began BIGINT NOT NULL, updated_at FLOAT NOT NULL
+    created_at FLOAT NOT NULL, began BIGINT NOT NULL, learned TEXT NOT NULL, updated_at FLOAT NOT NULL
 );
 CREATE INDEX agentfsm_runs_by_age ON agentfsm_runs (created_at);
 CREATE INDEX agentfsm_runs_unfinished ON agentfsm_runs (conversation) WHERE {_UNFINISHED};
@@ -123,6 +123,7 @@ def _run(row: Sequence[Any]) -> StoredRun:
     usage = Usage(*spent[len(_SPENDING_FIELDS) :])
     data["spending"] = Spending(**dict(zip(_SPENDING_FIELDS, spent, strict=False)), usage=usage)
     data.update(final=bool(data["final"]), pause_asked=bool(data["pause_asked"]))
+    data["learned"] = _ids(data["learned"])
     return StoredRun(**data)
 
 
@@ -136,7 +137,7 @@ def _effect(row: Sequence[Any]) -> Effect:
 
 
 def _run_row(run: StoredRun) -> list[Any]:
-    return _RUNS.row(run, spending=_dumps(_spending_values(run.spending)))
+    return _RUNS.row(run, learned=_ids_text(run.learned), spending=_dumps(_spending_values(run.spending)))
 
 
 def _effect_row(effect: Effect) -> list[Any]:

@@ -25,6 +25,7 @@ RUN = StoredRun(
     journalled=3,
     created_at=1800000000.1,
     began=4,
+    learned=("key-1", "key-2"),
     updated_at=1800000002.3,
 )
 EFFECT = Effect(

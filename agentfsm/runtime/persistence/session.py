@@ -53,6 +53,9 @@ class StoreSession:
     earlier_questions: Sequence[Question] = ()
     """Those that earlier attempts have left open, or answered and unspent."""
     _resuming = False
+    _learned: tuple[str, ...] = ()
+    _known_earlier: Sequence[str] = ()
+    """The keys of the writes that the restored checkpoint takes account of."""
     _with_ending: Action | None = None
     _row: StoredRun | None = None
     _worker: StoreWorker | None = None
@@ -165,6 +168,10 @@ class StoreSession:
 
         self.submit(save, then, durable=True)
 
+    def note_learned(self, keys: Sequence[str]) -> None:
+        """For writes that a checkpoint is about to take account of, and that the run's own entries don't show."""
+        self._learned = tuple(dict.fromkeys((*self._learned, *keys)))
+
     def watch_question(self, question_id: str, hear: Hear | None) -> None:
         if self._worker is not None:
             self._worker.watch_question(question_id, hear)
@@ -175,6 +182,7 @@ class StoreSession:
 
     def close(self, known: Sequence[str], then: Callable[[], None]) -> None:
         """The last commit, of a run that has settled. `known` are the keys of the writes that its agent knows of."""
+        known = [*self._known_earlier, *known]
 
         def complete(tx: Transaction) -> bool:
             # Without a conversation, a store that keeps no runs is about to forget these writes anyway.
@@ -250,7 +258,7 @@ class StoreSession:
             if self._resuming:
                 row = operations.resume(tx, root.id, self.token)
                 restored, uncertain = tx.checkpoint(root.id), operations.uncertain_of(tx, root.id)
-                lost = [effect for effect in tx.effects_of(root.id) if is_lost(effect, row.reader)]
+                own = tx.effects_of(root.id)
                 self.earlier_questions = tx.questions_of(root.id)
             else:
                 phase = None if root.phases is None else root.phases.position.current.phase
@@ -260,7 +268,9 @@ class StoreSession:
         with root.lock:
             self._row, self.reader, self._epoch = row, row.reader, now - asked_at
             if self._resuming:
-                self.restored, self.lost_since_checkpoint = restored, lost
+                self.restored, self._learned = restored, row.learned
+                self.lost_since_checkpoint = [effect for effect in own if is_lost(effect, row.reader)]
+                self._known_earlier = [*row.learned, *(each.idempotency_key for each in own if root.id in each.kept_by)]
                 self._restore(row, uncertain)
             self._renewed(asked_at)
             if root.machine.state not in ENDS:
@@ -368,6 +378,7 @@ class StoreSession:
             final=row.final or machine.final,
             spending=root.spending(),
             journalled=len(root.journal),
+            learned=self._learned,
             lease_until=max(row.lease_until, now + LEASE),
             updated_at=now,
         )

@@ -181,7 +181,12 @@ class Claim:
     def _take(self, tx: Transaction, decision: Decision, met: Effect) -> Decision:
         stored = tx.effect(met.idempotency_key) or met
         taken = move(stored, EffectTrigger.TAKE, tx.now, holder=self._session.run_id, version=stored.version + 1)
-        return self._changed(tx, decision, stored) if taken is None else decision._replace(taken=taken)
+        if taken is None:
+            return self._changed(tx, decision, stored)
+        # A resend may land only now, and so undo the writes that were sent since the first try.
+        if self._step.spec.idempotent and self.asker.identity.is_same(taken) and decision.timeline.sent_after(taken):
+            tx.put_timeline(decision.timeline.after_send(taken.tool_name, taken.subject))
+        return decision._replace(taken=taken)
 
     def _replay(self, tx: Transaction, decision: Decision, met: Effect) -> Decision:
         """Notes who is given the result: that run's resume will ask for it again, and that call's history holds it."""

@@ -36,6 +36,10 @@ class Receipt:
     def key(self) -> str:
         return self._lost.effect.idempotency_key
 
+    @property
+    def sender(self) -> str:
+        return self._lost.effect.run_id
+
     def lose(self, *, by_a_framework: bool = False) -> None:
         if not (self.is_lost and by_a_framework):
             self.is_lost = True
@@ -53,6 +57,8 @@ class Notice:
     told: list[Lost]
     met: Lost | None
     """The one of them that was made with the call's own arguments."""
+    met_itself: bool
+    """That one was the same call, and not one on another object."""
 
 
 class Call(Protocol):
@@ -78,6 +84,7 @@ class Ledger:
         self._views: dict[str, ScopeView] = {}
         self._arrived: list[Receipt] = []
         self._checkpointed = 0
+        self._told_since_checkpoint: list[str] = []
         self._unacknowledged: dict[Notice, tuple[int, AttemptCore]] = {}
         """With the number of the last step that had been called when it was given, and the run that it was given to."""
         self._calls: dict[Hashable, list[Any]] = {}
@@ -126,7 +133,9 @@ class Ledger:
     # What the agent has been told
 
     def told(self, notice: Notice, run: AttemptCore) -> None:
-        notice.view.known.update(lost.effect.idempotency_key for lost in notice.told)
+        keys = [lost.effect.idempotency_key for lost in notice.told]
+        notice.view.known.update(keys)
+        self._told_since_checkpoint += keys
         self._unacknowledged[notice] = self._root.steps_called, run
 
     def model_returned(self, model: Step) -> None:
@@ -142,7 +151,9 @@ class Ledger:
     def acknowledge(self, notice: Notice) -> None:
         if self._unacknowledged.pop(notice, None) is not None:
             notice.view.acknowledge(notice.told)
-            if notice.met is not None:
+            if notice.met is not None and not notice.met_itself:
+                notice.view.keep_for_the_same_call(notice.met.effect)
+            elif notice.met is not None:
                 notice.view.remove(notice.met.effect)
                 self.arrived(Receipt(self, notice.view, notice.met))
 
@@ -155,7 +166,10 @@ class Ledger:
         """The keys of the results that the code which makes a checkpoint has got since the last one."""
         on_the_way = [each for task in caller.lineage() for each in task.receipts or ()] if caller else []
         receipts, self._checkpointed = [*self._arrived[self._checkpointed :], *on_the_way], len(self._arrived)
-        return [each.key for each in receipts if isinstance(each, Receipt) and not each.is_lost]
+        kept = [each for each in receipts if isinstance(each, Receipt) and not each.is_lost]
+        told, self._told_since_checkpoint = self._told_since_checkpoint, []
+        self.session.note_learned(told + [each.key for each in kept if each.sender != self.session.run_id])
+        return [each.key for each in kept]
 
     def known(self) -> list[str]:
         """The keys of the writes that the agent has been given or told of."""

@@ -71,6 +71,8 @@ class ScopeView:
         """By the digest of their arguments, and then by key."""
         self._untold: dict[str, Lost] = {}
         """Those of the lost that stop any call, and not only one with their arguments."""
+        self._for_the_same_call: set[str] = set()
+        """The keys of those that have answered a call with their arguments on another object, and await their own."""
         self._barring: Lost | None = None
         self.known: set[str] = set()
         """The lost writes that the agent has been told of, or has in its history."""
@@ -140,6 +142,7 @@ class ScopeView:
         key = lost.effect.idempotency_key
         self._lost.setdefault(lost.effect.digest, {})[key] = lost
         self.known.discard(key)
+        self._for_the_same_call.discard(key)
         if whole_scope:
             self._untold[key] = lost
 
@@ -156,6 +159,9 @@ class ScopeView:
         for lost in told:
             if self._untold.get(lost.effect.idempotency_key) is lost:
                 del self._untold[lost.effect.idempotency_key]
+
+    def keep_for_the_same_call(self, effect: Effect) -> None:
+        self._for_the_same_call.add(effect.idempotency_key)
 
     # What a call meets
 
@@ -183,6 +189,8 @@ class ScopeView:
             if asker.answered is not None and asker.answered(lost.effect):
                 self.known.add(key)
                 self.asked_again.add(key)
+            elif key in self._for_the_same_call and not asker.identity.is_same(lost.effect):
+                continue
             elif asker.through_integration or lost.how is not Loss.BY_A_FRAMEWORK:
                 yield lost
 

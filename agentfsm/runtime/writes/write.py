@@ -158,7 +158,8 @@ class Write(SentWrite):
         elif not effect.once or not view.is_barred_by(effect):
             told = view.untold_for(self.claim.asker)
             met = decision.lost if effect.digest == self.identity.digest else None
-            self._notice = Notice(view, told if met is None or met in told else [*told, met], met)
+            told = told if met is None or met in told else [*told, met]
+            self._notice = Notice(view, told, met, self.identity.is_same(effect))
 
     def _answer_from(self, decision: Decision, lost: Lost) -> None:
         """Called outside the lock, since restoring a result runs the user's validators."""
