@@ -151,15 +151,14 @@ def _keep_trying(call: Call, tried: Callable[[], bool], pause: float = 0.0) -> N
 
 def _raise_in(call: Call, top: FrameType, error: type[BaseException]) -> bool:
     """The thread gets the error when it next runs Python code. Shutting its socket makes that happen now."""
-    import ctypes
+    import ctypes  # Before the first look: the thread would move on during the import.
 
-    set_exception, thread = ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(call.thread)
-    sockets, exception = _sockets_waited_on(top), ctypes.py_object(error)
+    set_exception, sockets = partial(_set_exception, ctypes, call.thread), _sockets_waited_on(top)
     if call.top_frame() is not top:
         return False
-    set_exception(thread, exception)
+    set_exception(error)
     if call.top_frame() is not top:
-        set_exception(thread, None)
+        set_exception(None)
         return False
     for each in sockets:
         with suppress(
@@ -167,6 +166,23 @@ def _raise_in(call: Call, top: FrameType, error: type[BaseException]) -> bool:
         ):  # The base class's method, since a TLS socket's would change its state under the reader.
             sys.modules["socket"].socket.shutdown(each, sys.modules["socket"].SHUT_RDWR)
     return True
+
+
+class _Taken(BaseException):
+    """Raised in the thread that has just set another thread's exception."""
+
+
+def _set_exception(ctypes: Any, thread: int, error: type[BaseException] | None) -> None:
+    """Python 3.11 has one flag for all pending exceptions, and while it is up no traced thread can enter a function.
+
+    Under a coverage tool or a debugger that would hang the process. Taking an exception here lowers the flag, and the
+    other thread raises it again when it next runs.
+    """
+    set_exception, own_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident())
+    with suppress(_Taken):
+        set_exception(ctypes.c_ulong(thread), error and ctypes.py_object(error))
+        while set_exception(own_thread, ctypes.py_object(_Taken)):
+            pass
 
 
 def _sockets_waited_on(top: FrameType) -> list[Any]:

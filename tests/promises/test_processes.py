@@ -50,6 +50,11 @@ def test_a_child_that_is_forked_while_threads_run_agents_can_run_its_own():
         assert process.wait(100) == 0
 
 
+def test_blocked_calls_are_stopped_under_a_coverage_tool_or_a_debugger():
+    with python(PROGRAMS / "traced.py") as process:
+        assert process.wait(30) == 0
+
+
 def test_a_command_and_its_children_die_when_their_parent_is_killed(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     # It goes on only once its parent reads its output, which is more than a pipe holds.
