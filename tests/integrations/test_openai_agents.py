@@ -9,7 +9,7 @@ import agents
 import pytest
 from agents import Agent, Runner, function_tool
 from agents.run import get_default_agent_runner, set_default_agent_runner
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 from openai.types.responses import ResponseFunctionToolCall
 
 import agentfsm as fsm
@@ -518,7 +518,9 @@ async def test_partial_text_is_kept(chat, model):
 
 def test_run_sync(model, payments):
     shop = Shop(payments)
-    client, session = AsyncOpenAI(base_url=model.openai_url, api_key="none"), agents.SQLiteSession("chat")
+    http = DefaultAsyncHttpxClient(headers={"Connection": "close"})  # None outlives the loop that opened it.
+    client = AsyncOpenAI(base_url=model.openai_url, api_key="none", http_client=http)
+    session = agents.SQLiteSession("chat")
     tools = [function_tool(shop.tools["find_order"])]
     agent = guard(Agent("a", model=agents.OpenAIResponsesModel("m", client), tools=tools), reads={"find_order"})
     model.play([FIND])

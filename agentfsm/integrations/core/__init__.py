@@ -3,6 +3,7 @@
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked, History
 from agentfsm.integrations.core.invocation import Invocation
+from agentfsm.integrations.core.offers import Offering, no_arguments
 from agentfsm.integrations.core.policy import Declarations, Policy
 from agentfsm.integrations.core.refusals import ErrorResult
 from agentfsm.integrations.core.results import (
@@ -30,7 +31,9 @@ __all__ = [
     "ErrorResult",
     "History",
     "Invocation",
+    "Offering",
     "Policy",
     "Result",
     "as_text",
+    "no_arguments",
 ]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from agentfsm import StepStatus
+from agentfsm import StepStatus, ToolNotAllowed
 from agentfsm.extension import RunControl, StepView, active_step
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Asked, History
 from agentfsm.integrations.core.policy import Policy
-from agentfsm.integrations.core.results import CUT_OFF, NEVER_STARTED, UNCHECKED, Result
+from agentfsm.integrations.core.results import CUT_OFF, MAY_HAVE_HAPPENED, NEVER_STARTED, UNCHECKED, Result
 
 
 class Invocation:
@@ -27,6 +27,7 @@ class Invocation:
         self._calls: list[Call] = []
         self._tries: dict[str | None, list[Call]] = {}
         """The calls of the latest reply, by id. A framework may try each of them more than once."""
+        self._choices: dict[str | None, Result] = {}
         self._checked: set[Call] = set()
         self._reply = object()
         self._model_step: StepView | None = None
@@ -43,11 +44,12 @@ class Invocation:
     def next_reply(self) -> None:
         """In place of `listen`, where replies come one at a time. The calls so far no longer answer to their ids."""
         self.listen()
-        self._tries, self._reply = {}, object()
+        self._tries, self._choices, self._reply = {}, {}, object()
 
     def forget(self, id: str | None) -> None:
         """Where replies may overlap: a new one has used this id again."""
         self._tries.pop(id, None)
+        self._choices.pop(id, None)
 
     def begin(
         self,
@@ -74,8 +76,31 @@ class Invocation:
         self._calls.append(call)
         return call
 
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """All that the model may fire, in any phase. A call of one goes to `choose`, and is no step."""
+        return self._control.model_triggers
+
+    async def choose(self, id: str | None, trigger: str) -> Result:
+        with self._choosing(id):
+            self._choices[id] = Result(await self.run.choose(trigger))
+        return self._choices[id]
+
+    def choose_sync(self, id: str | None, trigger: str) -> Result:
+        with self._choosing(id):
+            self._choices[id] = Result(self.run.choose_sync(trigger))
+        return self._choices[id]
+
+    @contextmanager
+    def _choosing(self, id: str | None) -> Iterator[None]:
+        self._choices[id] = MAY_HAVE_HAPPENED  # A stop may come while the move is being stored.
+        try:
+            yield
+        except ToolNotAllowed as error:
+            self._choices[id] = Result.of_error(error)
+
     def has_begun(self, id: str | None) -> bool:
-        return id in self._tries
+        return id in self._tries or id in self._choices
 
     def result(self, id: str | None) -> Result:
         """The truth about a call of the latest reply. A result is withheld if a hook has yet to check it."""
@@ -83,7 +108,7 @@ class Invocation:
         for result, call in reversed(results):
             if result is not NEVER_STARTED:
                 return UNCHECKED if call in self._checked and not result.is_error else result
-        return NEVER_STARTED
+        return self._choices.get(id, NEVER_STARTED)
 
     def cut_off_text(self, step: StepView | None = None) -> str | None:
         """What a model call, by default the latest, has streamed without reaching its end, with a mark that says so.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from functools import partial
-from itertools import chain
 from typing import Any, Unpack
 
 from google.adk.agents.context import Context
@@ -15,13 +14,18 @@ from google.adk.plugins import BasePlugin
 from google.adk.tools.base_tool import BaseTool
 
 from agentfsm.extension import active_run, active_step, is_unguarded
-from agentfsm.integrations.core import NOT_WHOLE, ORDINARY_ERRORS, Declarations, Policy, Result
+from agentfsm.integrations.core import NOT_WHOLE, ORDINARY_ERRORS, Declarations, Offering, Policy, Result
 from agentfsm.integrations.core.seams import Method
 from agentfsm.integrations.google_adk import private
 from agentfsm.integrations.google_adk.model import ModelSteps
+from agentfsm.integrations.google_adk.offers import offered
 from agentfsm.integrations.google_adk.seam import announce, handed_over
 from agentfsm.integrations.google_adk.session import Session, as_response
-from agentfsm.integrations.google_adk.tools import run_tool, tool_names
+from agentfsm.integrations.google_adk.tools import changes_nothing_itself, function_of, run_tool, tool_names
+
+
+class _Trigger(BaseTool):
+    """Lets ADK find a trigger that the model calls. The guard answers for it."""
 
 
 class Guard(BasePlugin):
@@ -88,14 +92,21 @@ class Guard(BasePlugin):
         self, context: InvocationContext, method: Method, model: Any, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[Any, None]:
         session, tools = self._session_in_run(context), llm_request.tools_dict
-        self._policy.check_names(chain(tools, tool_names(getattr(context.agent, "root_agent", None))))
+        writes = {name: self._is_write(tool) for name, tool in tools.items() if not isinstance(tool, _Trigger)}
+        offering = Offering(self._policy, writes, tool_names(getattr(context.agent, "root_agent", None)))
+        tools.update((name, _Trigger(name=name, description="")) for name in session.triggers)
         reply = session.asking(context, (name for name, tool in tools.items() if private.answers_later(tool)))
-        return self._models.generate(session, reply, method, model, llm_request, stream)
+        return self._models.generate(session, reply, method, model, offered(llm_request, offering), stream)
+
+    def _is_write(self, tool: BaseTool) -> bool:
+        return self._policy.is_write(tool.name, function_of(tool), read_only=changes_nothing_itself(tool))
 
     async def _tool(self, method: Method, tool: BaseTool, *, args: Any, tool_context: Context) -> Any:
         session = self._session_in_run(context := tool_context.get_invocation_context())
         if not session.reply_in(context).is_whole:
             return as_response(NOT_WHOLE)
+        if isinstance(tool, _Trigger):
+            return as_response(await session.chosen(tool.name, tool_context.function_call_id))
         call = session.call(tool.name, tool_context.function_call_id, context)
         try:
             with handed_over(), session.noticing_a_cancel():

@@ -78,6 +78,9 @@ class Session(Invocation):
         history = partial(_exchanges, context)
         return self.begin(asked, history, checked=_checks_results(context), reply=self.reply_in(context))
 
+    async def chosen(self, trigger: str, call_id: str | None) -> Result:
+        return await self.choose(self._next_id(call_id), trigger)
+
     def fail(self) -> None:
         super().fail()
         self._has_failed = True

@@ -22,6 +22,7 @@ from agentfsm.extension import StepKind, active_step
 from agentfsm.integrations.core import Policy
 from agentfsm.integrations.core.seams import Method, intercept, setting
 from agentfsm.integrations.langchain import private
+from agentfsm.integrations.langchain.requests import ChatRequest
 from agentfsm.integrations.langchain.threads import Thread
 
 
@@ -160,4 +161,6 @@ def _ask(wrap: str, invoke: Method, chat: BaseChatModel, /, input: Any, *args: A
     graph, step = _GRAPH.get(), active_step()
     if graph is None or graph.lent is None or (step is not None and step.kind is StepKind.MODEL):
         return invoke(chat, input, *args, **options)
-    return getattr(graph.lent, wrap)(input, lambda input: invoke(chat, input, *args, **options))
+    return getattr(graph.lent, wrap)(
+        ChatRequest(chat, input, options), lambda r: invoke(chat, r.input, *args, **r.options)
+    )

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain.agents.middleware import ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
-from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.tracers.context import register_configure_hook
 
 from agentfsm import Refused
 from agentfsm.extension import active_step, hearing
-from agentfsm.integrations.core import CUT_OFF
 from agentfsm.integrations.core.seams import setting
-from agentfsm.integrations.langchain.messages import last_reply, messages_of
+from agentfsm.integrations.langchain.messages import last_reply
 from agentfsm.integrations.langchain.threads import Thread
 
 _FINISH_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
@@ -90,35 +88,8 @@ def _finish(reply: AIMessage) -> str | None:
     return next((str(reason).lower() for key in _FINISH_KEYS if (reason := reply.response_metadata.get(key))), None)
 
 
-def prepared(request: Any, thread: Thread) -> Any:
-    """`request` is middleware's, or what a chat model takes."""
-    if isinstance(request, ModelRequest):
-        thread.asking(messages_of(request.state))
-        return request.override(messages=_valid(request.messages, thread))
-    messages = request.messages if isinstance(request, ChatPromptValue) else request
-    if not isinstance(messages, list):
-        return request
-    thread.asking(messages)
-    return _valid(messages, thread)
-
-
-def _valid(messages: Sequence[Any], thread: Thread) -> list[Any]:
-    """A graph that is resumed asks for a reply again, and must not have the model go on from the one that broke off."""
-    is_resumed = bool(messages) and isinstance(messages[-1], AIMessage) and messages[-1].text.endswith(CUT_OFF)
-    return thread.answered(messages[:-1] if is_resumed else messages)
-
-
 def _reply(response: Any) -> AIMessage:
     return last_reply(response.result if isinstance(response, ModelResponse) else [response])[0] or AIMessage("")
-
-
-def described(request: Any) -> dict[str, str]:
-    """For spans. Each provider's models are in a package that is named after it."""
-    package = type(request.model).__module__.partition(".")[0] if isinstance(request, ModelRequest) else ""
-    if not package.startswith("langchain_") or package == "langchain_core":
-        return {}
-    name = getattr(request.model, "model_name", None) or getattr(request.model, "model", None)
-    return {"provider": package.removeprefix("langchain_"), **({"model": name} if isinstance(name, str) else {})}
 
 
 def usage(response: Any) -> Any:

@@ -57,7 +57,7 @@ class Serving:
         self._left = next((each for each in after if self._id and getattr(each, "id", None) == self._id), None)
         """What a stop has said of it, if the graph has been resumed."""
         if self._reply is not None and not is_whole(self._reply):
-            self._tell(NOT_WHOLE.text)
+            self._tell(NOT_WHOLE)
 
     async def serve(self, handler: Callable[[ToolCallRequest], Awaitable[Any]]) -> Any:
         siblings = self._thread.ends_in_task(self._task)
@@ -66,6 +66,8 @@ class Serving:
             with self._answering():
                 if self._output is None and self._left is not None:
                     self._output = await self._thread.kept(self._left)
+                if self._output is None and self._asked["name"] in self._thread.triggers:
+                    self._tell(await self._thread.choose(self._asked["id"], self._asked["name"]))
                 if self._output is None:
                     self._output = await handler(self._guarded(self._request))
         except GraphInterrupt:  # A `ToolNode` would return at once, and the end of the run would cut its writes short.
@@ -81,6 +83,8 @@ class Serving:
         with self._answering():
             if self._output is None and self._left is not None:
                 self._output = self._thread.kept_sync(self._left)
+            if self._output is None and self._asked["name"] in self._thread.triggers:
+                self._tell(self._thread.choose_sync(self._asked["id"], self._asked["name"]))
             if self._output is None:
                 self._output = handler(self._guarded(self._request))
         return self._output
@@ -90,7 +94,7 @@ class Serving:
         try:
             yield
         except ORDINARY_ERRORS as error:
-            self._tell(str(error))
+            self._tell(Result.of_error(error))
         except CancelledError:
             for _, call in self._tries:
                 call.leave()  # A sync tool's thread can't tell that the graph has left.
@@ -101,8 +105,8 @@ class Serving:
         if (message := message_in(self._output, self._asked)) is not None:
             message.id = self._id or message.id
 
-    def _tell(self, text: str) -> None:
-        self._output = tool_message(self._reply, self._asked, Result(text, True))
+    def _tell(self, result: Result) -> None:
+        self._output = tool_message(self._reply, self._asked, result)
 
     def _guarded(self, request: ToolCallRequest) -> ToolCallRequest:
         self._request, tool = request, request.tool

@@ -14,8 +14,8 @@ from agentfsm.extension import is_unguarded
 from agentfsm.integrations.core import Policy
 from agentfsm.integrations.openai_agents import private
 from agentfsm.integrations.openai_agents.model import Models
-from agentfsm.integrations.openai_agents.tools import guarded_tool, name_of
-from agentfsm.integrations.openai_agents.turns import current_turns
+from agentfsm.integrations.openai_agents.tools import guarded_tool, name_of, trigger_tool
+from agentfsm.integrations.openai_agents.turns import TURNS, current_turns
 
 T = TypeVar("T")
 A = TypeVar("A", bound=Agent[Any])
@@ -146,6 +146,11 @@ class Guarded:
             self._guard.policy.run()
             current_turns()
         return await super().get_system_prompt(run_context)  # type: ignore[misc]
+
+    async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+        tools: list[Tool] = await super().get_all_tools(run_context)  # type: ignore[misc]
+        turns = TURNS.get()
+        return tools if turns is None else [*tools, *map(trigger_tool, turns.triggers)]
 
     async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         return [self._guard.tool(tool) for tool in await super().get_mcp_tools(run_context)]  # type: ignore[misc]

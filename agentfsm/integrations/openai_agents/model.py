@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from agents import Model, ModelProvider, ModelResponse, OpenAIChatCompletionsModel, OpenAIResponsesModel
 
 from agentfsm.extension import is_unguarded
-from agentfsm.integrations.core import Policy
+from agentfsm.integrations.core import Offering, Policy
 from agentfsm.integrations.openai_agents.private import StandInModel
-from agentfsm.integrations.openai_agents.tools import name_of
+from agentfsm.integrations.openai_agents.tools import name_of, stepping, trigger_tool
 from agentfsm.integrations.openai_agents.turns import current_turns
 
 _POSITIONAL = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
@@ -36,8 +36,22 @@ class Models:
         """The model's call, which begins a turn."""
         request = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
         current_turns().asking(request["input"])
-        self._policy.check_names(chain(map(name_of, request["tools"]), self._tool_names()))
-        return partial(method, *args, **kwargs)
+        offering = Offering(self._policy, stepping(request["tools"]), self._tool_names())
+        if offering.changes_anything:
+            request.update(_offered(request, offering))
+        by_position = [request.pop(name) for name in _POSITIONAL[: len(args)]]
+        return partial(method, *by_position, **request)
+
+
+def _offered(request: dict[str, Any], offering: Offering) -> dict[str, Any]:
+    tools = [tool for tool in request["tools"] if offering.keeps(name_of(tool))]
+    tools += [trigger_tool(name, description) for name, description in offering.triggers.items()]
+    handoffs = request["handoffs"] if offering.keeps() else []
+    settings = request["model_settings"]
+    if not (tools or handoffs) or (isinstance(settings.tool_choice, str) and offering.withholds(settings.tool_choice)):
+        settings = replace(settings, tool_choice=None)
+    instructions = offering.after(request["system_instructions"])
+    return {"system_instructions": instructions, "model_settings": settings, "tools": tools, "handoffs": handoffs}
 
 
 async def _respond(ask: Callable[[], Any], **_: str) -> Any:

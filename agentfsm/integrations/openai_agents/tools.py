@@ -6,7 +6,7 @@ import asyncio
 import copy
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -29,7 +29,15 @@ from agents.tool_context import ToolContext
 from agentfsm import NotApplied
 from agentfsm.extension import context_object, is_unguarded
 from agentfsm.integrations import mcp
-from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NOT_WHOLE, ORDINARY_ERRORS, Policy, Result, as_text
+from agentfsm.integrations.core import (
+    MAY_HAVE_HAPPENED,
+    NOT_WHOLE,
+    ORDINARY_ERRORS,
+    Policy,
+    Result,
+    as_text,
+    no_arguments,
+)
 from agentfsm.integrations.core.calls import Tool as Known
 from agentfsm.integrations.core.functions import awaitable
 from agentfsm.integrations.openai_agents import private
@@ -37,15 +45,21 @@ from agentfsm.integrations.openai_agents.private import Invoke
 from agentfsm.integrations.openai_agents.servers import request_to
 from agentfsm.integrations.openai_agents.turns import current_turns
 
+_IS_WRITE = "_agentfsm_is_write"
+
 context_object(RunContextWrapper, lambda wrapper: wrapper.context)
 
 
 def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> Tool:
     """A copy. A tool that the provider hosts has nothing here to guard."""
-    tool = copy.copy(tool)
+    tool, is_write = copy.copy(tool), policy.is_write(name_of(tool))
     step = partial(_callback, policy, tool.name)
     if isinstance(tool, FunctionTool):
-        private.wrap_inside_error_handling(tool, partial(_as_step, tool, policy, trusted))
+        server = private.server_of(tool)
+        read_only = mcp.declared_by(tool.mcp_annotations if server in trusted else None)["read_only"]
+        read_only |= private.is_agent_tool(tool)  # An agent's writes are steps of their own.
+        is_write = policy.is_write(name_of(tool), getattr(tool, "__wrapped__", None), read_only=read_only)
+        private.wrap_inside_error_handling(tool, partial(_as_step, tool, policy, read_only))
         if tool.timeout_error_function is not None and tool.output_json_schema is None:
             tool.timeout_error_function = partial(_timed_out, tool.timeout_error_function)
     elif isinstance(tool, CustomTool):
@@ -55,7 +69,22 @@ def guarded_tool(tool: Tool, policy: Policy, trusted: tuple[MCPServer, ...]) -> 
     elif isinstance(tool, ApplyPatchTool):
         edits = ("create_file", "update_file", "delete_file")
         tool.editor = SimpleNamespace(**{edit: step(getattr(tool.editor, edit), _patch) for edit in edits})
+    else:
+        return tool
+    setattr(tool, _IS_WRITE, is_write)
     return tool
+
+
+def stepping(tools: Iterable[Tool]) -> dict[str, bool]:
+    """The names of those that take steps, each with whether it is a write."""
+    return {name_of(tool): getattr(tool, _IS_WRITE) for tool in tools if hasattr(tool, _IS_WRITE)}
+
+
+def trigger_tool(name: str, description: str = "") -> FunctionTool:
+    async def choose(context: ToolContext[Any], text: str) -> Any:
+        return (await current_turns().chosen(name, context.tool_call_id, context.tool_call)).flagged
+
+    return FunctionTool(name, description, no_arguments(), choose)
 
 
 def name_of(tool: Tool) -> str:
@@ -78,14 +107,13 @@ def _callback(policy: Policy, name: str, function: Callable[..., Any], identify:
     return step
 
 
-def _as_step(tool: FunctionTool, policy: Policy, trusted: tuple[MCPServer, ...], own: Invoke) -> Invoke:
+def _as_step(tool: FunctionTool, policy: Policy, read_only: bool, own: Invoke) -> Invoke:
     name, function = name_of(tool), getattr(tool, "__wrapped__", own)
-    known = Known(function=function, read_only=private.is_agent_tool(tool))  # An agent's writes are steps of their own.
+    known = Known(function=function, read_only=read_only)
     invoke, context_name = own, _context_name(function, tool)
     if server := private.server_of(tool):
-        annotations = mcp.declared_by(tool.mcp_annotations if server in trusted else None)
-        known, context_name = Known(function=None, origin=server.name, **annotations), None
-        invoke = _over_mcp(own, tool, server, policy.is_write(name, read_only=known["read_only"]))
+        known, context_name = Known(function=None, origin=server.name, read_only=read_only), None
+        invoke = _over_mcp(own, tool, server, policy.is_write(name, read_only=read_only))
     if not policy.is_step(name, function):
         invoke = _checking_input(_on_a_thread(invoke) if private.runs_on_a_thread(tool) else invoke)
 

@@ -84,6 +84,10 @@ class Turns(Invocation):
         history = partial(_exchanges, self._input, timeout_message)
         return self.begin(_asked(item)._replace(id=call_id), history, name=name, checked=checked, policy=policy)
 
+    async def chosen(self, trigger: str, call_id: str, request: ResponseFunctionToolCall | None) -> Result:
+        self._requests[call_id] = request
+        return await self.choose(call_id, trigger)
+
     @property
     def ended_by_itself(self) -> bool:
         if self._streamed is None:

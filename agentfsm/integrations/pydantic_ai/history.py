@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from pydantic_ai import exceptions, messages
 
-from agentfsm.integrations.core import CUT_OFF, MAY_HAVE_HAPPENED, Answered, Asked, Invocation, Policy, Result
+from agentfsm.integrations.core import CUT_OFF, MAY_HAVE_HAPPENED, Answered, Asked, Invocation, Offering, Policy, Result
 from agentfsm.machine.codec import json_converter, to_data
 
 # The rest of a `ToolReturn` is not the result: the history doesn't show it, and the model must not see its metadata.
@@ -17,11 +17,19 @@ class Turns(Invocation):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy, _trigger)
         self._messages: list[messages.ModelMessage] = []
+        self._tools: Mapping[str, bool] = {}
         self._noted: dict[str | None, Result | None] = {}
 
     def follow(self, history: list[messages.ModelMessage]) -> None:
         """`history` is the list that the agent adds to."""
         self._messages = history
+
+    def has_tools(self, tools: Mapping[str, bool]) -> None:
+        """Those of the next model call, each with whether it is a write."""
+        self._tools = tools
+
+    def offering(self) -> Offering:
+        return Offering(self.policy, self._tools)
 
     def next_reply(self) -> None:
         super().next_reply()

@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
-from pydantic_ai import messages
 from pydantic_ai.exceptions import ModelAPIError
-from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.messages import InstructionPart, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.tools import ToolDefinition
 
 from agentfsm import StepTimedOut, Usage
-from agentfsm.integrations.core import Invocation
+from agentfsm.integrations.core import no_arguments
+from agentfsm.integrations.pydantic_ai.history import Turns
 
 
-def guarded_model(model: Model, invocation: Invocation) -> Model:
+def guarded_model(model: Model, turns: Turns) -> Model:
     """Each model of a `FallbackModel` takes a step of its own, so that one which times out leaves time for the next."""
     if not isinstance(model, FallbackModel):
-        return _GuardedModel(model, invocation)
+        return _GuardedModel(model, turns)
     fallback = copy(model)
-    fallback.models = [guarded_model(each, invocation) for each in model.models]
+    fallback.models = [guarded_model(each, turns) for each in model.models]
     return fallback
 
 
@@ -35,28 +38,55 @@ class _ModelTimedOut(ModelAPIError, StepTimedOut):
 
 
 class _GuardedModel(WrapperModel):
-    def __init__(self, wrapped: Model, invocation: Invocation) -> None:
+    def __init__(self, wrapped: Model, turns: Turns) -> None:
         super().__init__(wrapped)
-        self._invocation = invocation
+        self._turns = turns
 
-    async def request(self, *args: Any, **kwargs: Any) -> messages.ModelResponse:
-        async def ask(**_: str) -> messages.ModelResponse:
-            self._invocation.next_reply()
-            return await self.wrapped.request(*args, **kwargs)
+    async def request(
+        self, messages: Any, model_settings: Any, model_request_parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        offered = self._offered(model_settings, model_request_parameters)
+
+        async def ask(**_: str) -> ModelResponse:
+            self._turns.next_reply()
+            return await self.wrapped.request(messages, *offered)
 
         with self._timing_out():
-            return await self._invocation.policy.model(ask, usage=_usage)(provider=self.system, model=self.model_name)
+            return await self._turns.policy.model(ask, usage=_usage)(provider=self.system, model=self.model_name)
 
     @asynccontextmanager
-    async def request_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[StreamedResponse]:
-        async def open_stream(**_: str) -> Any:
-            self._invocation.next_reply()
-            return self.wrapped.request_stream(*args, **kwargs)
+    async def request_stream(
+        self,
+        messages: Any,
+        model_settings: Any,
+        model_request_parameters: ModelRequestParameters,
+        *args: Any,
+        **kwargs: Any,
+    ) -> AsyncIterator[StreamedResponse]:
+        offered = self._offered(model_settings, model_request_parameters)
 
-        step = self._invocation.policy.model(open_stream, usage=lambda _: _usage(stream), text=_text)
+        async def open_stream(**_: str) -> Any:
+            self._turns.next_reply()
+            return self.wrapped.request_stream(messages, *offered, *args, **kwargs)
+
+        step = self._turns.policy.model(open_stream, usage=lambda _: _usage(stream), text=_text)
         with self._timing_out():
             async with await step(provider=self.system, model=self.model_name) as stream:
                 yield stream
+
+    def _offered(self, settings: Any, parameters: ModelRequestParameters) -> tuple[Any, ModelRequestParameters]:
+        if not (offering := self._turns.offering()).changes_anything:
+            return settings, parameters
+        tools = [tool for tool in parameters.function_tools if offering.keeps(tool.name)]
+        for name, description in offering.triggers.items():
+            tools.append(ToolDefinition(name=name, description=description, parameters_json_schema=no_arguments()))
+        instructions = parameters.instruction_parts
+        if offering.instructions:
+            instructions = [*(instructions or ()), InstructionPart(offering.instructions, dynamic=True)]
+        if settings and not tools:
+            settings = {name: value for name, value in settings.items() if name != "tool_choice"}
+        hosted = parameters.native_tools if offering.keeps() else []
+        return settings, replace(parameters, function_tools=tools, native_tools=hosted, instruction_parts=instructions)
 
     @contextmanager
     def _timing_out(self) -> Iterator[None]:
@@ -73,8 +103,8 @@ def _usage(reply: Any) -> Usage | None:
 
 def _text(event: Any) -> str | None:
     match event:
-        case messages.PartStartEvent(part=messages.TextPart(content=text)):
+        case PartStartEvent(part=TextPart(content=text)):
             return text
-        case messages.PartDeltaEvent(delta=messages.TextPartDelta(content_delta=text)):
+        case PartDeltaEvent(delta=TextPartDelta(content_delta=text)):
             return text
     return None

@@ -14,11 +14,12 @@ from typing import Any
 
 from pydantic_ai import RunContext, exceptions, messages
 from pydantic_ai.capabilities import AbstractCapability, Instrumentation
-from pydantic_ai.tools import ToolAnnotations
+from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+from pydantic_core import SchemaValidator, core_schema
 
 from agentfsm.extension import context_object
-from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED, NOT_WHOLE, ORDINARY_ERRORS, Asked, Call
+from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED, NOT_WHOLE, ORDINARY_ERRORS, Asked, Call, Result
 from agentfsm.integrations.core.functions import awaitable
 from agentfsm.integrations.core.seams import Method, intercept, setting
 from agentfsm.integrations.pydantic_ai.history import Turns, exchanges, last_reply
@@ -38,8 +39,16 @@ class GuardedToolset(WrapperToolset[Any]):
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
-        self.turns.policy.check_names(tools)
-        return tools
+        self.turns.has_tools({name: self._is_write(name, tool) for name, tool in tools.items()})
+        return {**{name: self._trigger_tool(name) for name in self.turns.triggers}, **tools}
+
+    def _is_write(self, name: str, tool: ToolsetTool[Any]) -> bool:
+        function, hints = function_of(tool), tool.tool_def.annotations
+        return self.turns.policy.is_write(name, function, read_only=bool(function and hints and hints.read_only))
+
+    def _trigger_tool(self, name: str) -> ToolsetTool[Any]:
+        anything = SchemaValidator(core_schema.any_schema())
+        return ToolsetTool(toolset=self, tool_def=ToolDefinition(name=name), max_retries=0, args_validator=anything)
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -47,6 +56,8 @@ class GuardedToolset(WrapperToolset[Any]):
         reply = last_reply(ctx.messages)
         if reply is not None and reply.finish_reason in ("length", "content_filter", "error"):
             raise exceptions.ToolFailed(NOT_WHOLE.text)
+        if name in self.turns.triggers:
+            return _returned(await self.turns.choose(ctx.tool_call_id, name))
         asked = _as_asked(reply, ctx.tool_call_id, name, tool_args)
         call = self.turns.begin(
             asked, lambda: exchanges(ctx.messages.copy()), name=name, checked=self._is_checked(ctx, tool)
@@ -65,9 +76,7 @@ class GuardedToolset(WrapperToolset[Any]):
                 raise exceptions.ToolFailed(MAY_HAVE_HAPPENED.text) from None
             raise
         except CancelledError:  # The node that is unwinding keeps what its calls end with.
-            if (result := self.turns.result(call.id)).is_error:
-                raise exceptions.ToolFailed(result.text) from None
-            return result.value
+            return _returned(self.turns.result(call.id))
 
     async def _run(
         self, call: Call, invoke: Callable[[], Awaitable[Any]], arguments: dict[str, Any], tool: ToolsetTool[Any]
@@ -94,6 +103,12 @@ class GuardedToolset(WrapperToolset[Any]):
             ctx.root_capability.apply(capabilities.append)
         toolsets = toolsets_on_the_way(self if ctx.tool_manager is None else ctx.tool_manager.toolset, tool)
         return any(map(_sees_results, capabilities)) or any(map(_is_users_wrapper, toolsets))
+
+
+def _returned(result: Result) -> Any:
+    if result.is_error:
+        raise exceptions.ToolFailed(result.text) from None
+    return result.value
 
 
 def _as_asked(reply: messages.ModelResponse | None, id: str | None, name: str, arguments: Any) -> Asked:

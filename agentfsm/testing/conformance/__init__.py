@@ -6,7 +6,9 @@ class TestMyFramework(Conformance):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("chat", "features", "ordinary", "stops", "writes")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("chat", "features", "offers", "ordinary", "stops", "writes"))
+)
 
 from agentfsm.testing.conformance.chat import Agent  # noqa: E402
 from agentfsm.testing.conformance.suite import Conformance  # noqa: E402

@@ -8,6 +8,7 @@ import pytest
 
 from agentfsm.testing.conformance.chat import Agent, Chat
 from agentfsm.testing.conformance.features import Features
+from agentfsm.testing.conformance.offers import Offers
 from agentfsm.testing.conformance.ordinary import OrdinaryDay
 from agentfsm.testing.conformance.stops import Stops
 from agentfsm.testing.conformance.writes import Writes
@@ -15,7 +16,7 @@ from agentfsm.testing.loopback import Payments, ScriptedModel
 
 
 @pytest.mark.anyio
-class Conformance(OrdinaryDay, Stops, Writes, Features):
+class Conformance(OrdinaryDay, Stops, Writes, Features, Offers):
     """Subclass it under a name that pytest collects, and set `agent_class`."""
 
     agent_class: type[Agent]

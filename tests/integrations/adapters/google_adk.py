@@ -10,6 +10,8 @@ from agentfsm.integrations.google_adk import Guard
 
 
 class Agent:
+    offers = True
+
     def __init__(self, model, tools, /, *, stream, guarded=True, hook=None, **declarations):
         self.options = {"streaming_mode": StreamingMode.SSE} if stream else {}
         self.history = []

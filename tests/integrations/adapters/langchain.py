@@ -8,7 +8,7 @@ from agentfsm.integrations.langchain import Guard
 
 
 class Agent:
-    guards_inner_agents = True
+    guards_inner_agents = offers = True
 
     def __init__(self, model, tools, /, *, stream, guarded=True, hooks=(), **declarations):
         self.stream, self.hooks, self.history = stream, hooks, []

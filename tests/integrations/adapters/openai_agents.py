@@ -8,7 +8,7 @@ agents.set_trace_processors([])
 
 
 class Agent:
-    guards_inner_agents = needs_unique_ids = True
+    guards_inner_agents = offers = needs_unique_ids = True
 
     def __init__(self, model, tools, /, *, stream, guarded=True, guardrails=None, **declarations):
         self.client = AsyncOpenAI(base_url=model.openai_url, api_key="none", max_retries=0)
