@@ -1,15 +1,19 @@
-"""Real runs take every row of both tables. The evidence is their stored journals."""
+"""Real runs take every row of the tables. For the run and its steps, the evidence is their stored journals."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar, copy_context
 
 import anyio
 
 import agentfsm as fsm
+from agentfsm.diagram import to_json
+from agentfsm.extension import RunControl
+from agentfsm.store import operations
 from agentfsm.store.memory import MemoryStore
 from agentfsm.testing import VirtualClock
+from agentfsm.testing.coverage import recording
 from agentfsm.testing.faults import as_left_by_a_crash
-from tests.runtime.kit import Flag, think
+from tests.runtime.kit import Flag, stubborn, think
 
 LIVE = ["", "model", "read", "write lose"]
 DRAINING, STOPPING, CLOSING = "read stop", "write cancel", "cleanup finish"
@@ -38,6 +42,22 @@ SCENES = [
     "write_to_approve stop",
     *(f"hasty_read {end}" for end in ("end_read", "break_read")),
     *(f"hasty_write {end}" for end in ("end_write", "lose", "decline")),
+    # A write's stages
+    *(f"write twin {end}" for end in ("end_write", "cancel")),
+    *(f"noting_write {end}" for end in ("end_read", "cancel")),
+    *(f"told_write {end}" for end in ("end_write", "lose")),
+    "earlier_doubt write",
+    "cancel_before_sending write",
+    # An effect's status
+    "write lose not_applied write",
+    *(f"write lose unknown {verdict}" for verdict in ("confirm", "deny")),
+    "deaf_write time_out pass_grace deny end_write",
+    "write lose reap not_applied",
+    *(f"slowly_compensated_write lose reap {review} applied" for review in ("", "confirm")),
+    # The shutdown
+    "deaf_read cancel pass_grace pass_grace pass_grace",
+    *(f"{state} die" for state in ("", "write", "write cancel pass_grace")),
+    "cleanup cleanup finish",
 ]
 CUES = {
     "finish": ("agent", None),
@@ -72,7 +92,14 @@ class Stage:
         self.cues = {name: Flag() for name in ("agent", "model", "read", "write", "lookup", "child", "cleanup")}
         self.outcomes = {}
         with VirtualClock() as self.clock:
-            self.run = fsm.Run(store=self.store, deadline=9000, grace=100, max_turns=3, budget=fsm.Budget(time=200))
+            self.run = fsm.Run(
+                store=self.store,
+                conversation="chat",
+                deadline=9000,
+                grace=100,
+                max_turns=3,
+                budget=fsm.Budget(time=200),
+            )
 
     async def play(self, scene):
         self.start(self.run.execute, self.agent)
@@ -149,6 +176,36 @@ class Stage:
 
         self.write(compensate=undo)
 
+    def slowly_compensated_write(self):
+        self.write(compensate=self.once_cued("lookup"))
+
+    def once_cued(self, name):
+        async def wait(*_):
+            return await self.held(name)
+
+        return wait
+
+    def noting_write(self):
+        self.write(details=self.once_cued("read"))
+
+    def told_write(self):
+        self.write(on_uncertain="tell")
+
+    def twin(self):
+        self.call(fsm.write(send), 0)
+
+    def earlier_doubt(self):
+        async def send():
+            raise OSError
+
+        self.start(fsm.Run(store=self.store, conversation="chat").execute, fsm.write(send))
+
+    def deaf_read(self, kind="read"):
+        self.call(getattr(fsm, kind)(stubborn, timeout=1000 if kind == "write" else None), self.cues[kind])
+
+    def deaf_write(self):
+        self.deaf_read("write")
+
     def write_to_approve(self):
         self.write(approve=True)
 
@@ -221,20 +278,54 @@ class Stage:
         self.clock.advance(JUMPS["pass_budget"])
         self.call(think)
 
+    def cancel_before_sending(self):
+        class Canceller(fsm.Observer):
+            def wrap(_, step, function):
+                self.cancel()
+                return function
+
+        self.run.observe(Canceller())
+
+    def die(self):
+        RunControl(self.run).crash()
+
+    def reap(self):
+        """Another process takes the run's owner for dead."""
+        with self.store.transaction() as tx:
+            operations.reap(tx, tx.run(self.run.id))
+
+    def confirm(self, verdict=fsm.Applied):
+        fsm.resolve(fsm.uncertain(self.store)[0].idempotency_key, verdict(), self.store)
+
+    def deny(self):
+        self.confirm(fsm.NotApplied)
+
     def crash(self):
         self.clock.advance(0.1)  # The journal is stored a moment late.
         self.stores.append(survivor := as_left_by_a_crash(self.store))
         fsm.cancel(self.run.id, store=survivor)
 
 
-async def test_every_row_of_both_tables_is_taken():
-    taken = set()
-    for scene in SCENES:
-        async with anyio.create_task_group() as tasks:
-            stage = Stage(tasks)
-            await stage.play(scene)
-        taken.update(stage.rows())
-    rows = {
-        (table.name, source, row.id) for table in (fsm.RUN, fsm.STEP) for row in table.rows for source in row.source
-    }
-    assert taken == rows
+async def end_while_the_store_is_locked(path):
+    with fsm.open_store(path) as store, ExitStack() as held:
+        run = fsm.Run(store=store, grace=0.2)
+        await run.execute(lambda: held.enter_context(store.transaction()))
+    assert not run.outcome.stored
+
+
+def rows_of(table):
+    return {(source, row.id) for row in table.rows for source in row.source}
+
+
+async def test_every_row_is_taken(tmp_path):
+    journalled = set()
+    with recording() as taken:
+        for scene in SCENES:
+            async with anyio.create_task_group() as tasks:
+                stage = Stage(tasks)
+                await stage.play(scene)
+            journalled.update(stage.rows())
+        await end_while_the_store_is_locked(tmp_path / "runs.db")
+    assert journalled == {(table.name, *row) for table in (fsm.RUN, fsm.STEP) for row in rows_of(table)}
+    for table in (fsm.WRITE, fsm.EFFECT, fsm.SHUTDOWN):
+        assert taken[to_json(table)] == rows_of(table)

@@ -60,6 +60,8 @@ def already_applied(
     sent_since: Sequence[Send] = (),
     on_acknowledge: Callable[[], None] | None = None,
 ) -> AlreadyApplied:
+    if others and nearest.effect.digest != call.digest:
+        nearest = others[-1]
     effects = [nearest.effect, *(lost.effect for lost in others if lost is not nearest)]
     shown = sorted([effects[0], *effects[1:][1 - LATEST :]], key=lambda effect: effect.sequence)
     sentences = ["This call was not sent.", *(_describe(effect, call, _MOST_SHOWN // len(shown)) for effect in shown)]
