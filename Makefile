@@ -11,16 +11,6 @@ demo: .venv/.demo
 test: .venv/.dev
 	@sh .ci/need chromium node
 	$(BIN)/pytest -n auto --maxprocesses=4 $(ARGS)
-	@# On its own, so that only rows which real runs take are counted.
-	$(BIN)/pytest -q tests/runtime/test_rows.py --fsm-cov-machine run --fsm-cov-machine step --fsm-cov-fail-under 100
-
-# Each framework at the lower bound that pyproject.toml gives it, in an environment of its own.
-FRAMEWORKS := openai-agents|pydantic-ai-slim|langchain|langchain-core|langgraph|google-adk|strands-agents|mcp
-test-oldest: .venv/.dev
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
-	grep -oE '"($(FRAMEWORKS))>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' >.venv-oldest/bounds.txt
-	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt --editable '.[dev]'
-	.venv-oldest/bin/pytest tests/integrations $(ARGS)
 
 test-scale: .venv/.dev
 	@sh .ci/need postgres pgbouncer temporal

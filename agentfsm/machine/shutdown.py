@@ -1,7 +1,7 @@
 """The stages from a hard stop, or from the agent's return, to the run's end, and the share of `grace` that each has.
 
 Invariants:
-- Each stage is left as soon as what it waits for has happened, and by `time_up` at its share of `grace` otherwise.
+- Each stage is left as soon as what it waits for has happened, and at its share of `grace` otherwise.
 - The agent is not interrupted while that could cut a step short: its unwinding may close a write's connection.
 - Cleanups begin only when the agent and every step have ended or been abandoned.
 """
@@ -35,6 +35,9 @@ SHARE_OF_GRACE = {
 }
 """The part of `grace` by which each stage is over at the latest."""
 
+TIME_UP: dict[str, str] = {stage: f"at {share:.0%} of grace" for stage, share in SHARE_OF_GRACE.items()}
+"""By stage, the trigger that its timer fires. It is named for its share, so that diagrams show the shares."""
+
 
 class ShutdownFacts(Protocol):
     @property
@@ -67,8 +70,7 @@ _WAITING_FOR_STEPS = ("finishing_steps", "settling_writes")
 
 
 def _time_up(source: ShutdownStage, dest: str) -> Row:
-    description = f"At {SHARE_OF_GRACE[source]:.0%} of grace."
-    return Row("time_up", source, dest, by=_RUNTIME, path="stop", description=description)
+    return Row(TIME_UP[source], source, dest, by=_RUNTIME, path="stop")
 
 
 SHUTDOWN = Definition(
@@ -76,6 +78,7 @@ SHUTDOWN = Definition(
     states=ShutdownStage,
     initial="not_begun",
     final="ended",
+    groups={"waiting": (*_WAITING_FOR_STEPS, "unwinding_agent")},
     guards=[steps_in_the_way, quiet, cleanups_left],
     rows=[
         Row("close", "not_begun", "cleaning_up", guards="cleanups_left", by=_RUNTIME),
@@ -84,11 +87,12 @@ SHUTDOWN = Definition(
         Row("told", "telling_steps", "finishing_steps", guards="steps_in_the_way", by=_RUNTIME),
         Row("told", "telling_steps", "unwinding_agent", by=_RUNTIME),
         Row("advance", _WAITING_FOR_STEPS, "unwinding_agent", unless="steps_in_the_way", by=_RUNTIME),
-        Row("advance", "unwinding_agent", "cleaning_up", guards="quiet", by=_RUNTIME),
+        Row("advance", "unwinding_agent", "cleaning_up", guards=("quiet", "cleanups_left"), by=_RUNTIME),
+        Row("advance", "unwinding_agent", "storing", guards="quiet", by=_RUNTIME),
         _time_up(ShutdownStage.FINISHING_STEPS, "settling_writes"),
         _time_up(ShutdownStage.SETTLING_WRITES, "unwinding_agent"),
         _time_up(ShutdownStage.UNWINDING_AGENT, "abandoning"),
-        Row("abandon", (*_WAITING_FOR_STEPS, "unwinding_agent"), "abandoning", by=_RUNTIME, path="stop"),
+        Row("abandon", "waiting", "abandoning", by=_RUNTIME, path="stop"),
         Row("abandoned", "abandoning", "cleaning_up", by=_RUNTIME),
         Row(
             "cleaned",

@@ -6,12 +6,11 @@ from contextvars import ContextVar, copy_context
 import anyio
 
 import agentfsm as fsm
-from agentfsm.diagram import to_json
 from agentfsm.extension import RunControl
 from agentfsm.store import operations
 from agentfsm.store.memory import MemoryStore
 from agentfsm.testing import VirtualClock
-from agentfsm.testing.coverage import recording
+from agentfsm.testing.coverage import recording, table_key
 from agentfsm.testing.faults import as_left_by_a_crash
 from tests.runtime.kit import Flag, stubborn, think
 
@@ -58,6 +57,7 @@ SCENES = [
     "deaf_read cancel pass_grace pass_grace pass_grace",
     *(f"{state} die" for state in ("", "write", "write cancel pass_grace")),
     "cleanup cleanup finish",
+    "cleanup cancel",
 ]
 CUES = {
     "finish": ("agent", None),
@@ -310,7 +310,7 @@ async def end_while_the_store_is_locked(path):
     with fsm.open_store(path) as store, ExitStack() as held:
         run = fsm.Run(store=store, grace=0.2)
         await run.execute(lambda: held.enter_context(store.transaction()))
-    assert not run.outcome.stored
+        assert not run.outcome.stored
 
 
 def rows_of(table):
@@ -328,4 +328,4 @@ async def test_every_row_is_taken(tmp_path):
         await end_while_the_store_is_locked(tmp_path / "runs.db")
     assert journalled == {(table.name, *row) for table in (fsm.RUN, fsm.STEP) for row in rows_of(table)}
     for table in (fsm.WRITE, fsm.EFFECT, fsm.SHUTDOWN):
-        assert taken[to_json(table)] == rows_of(table)
+        assert taken[table_key(table)] == rows_of(table)

@@ -264,7 +264,7 @@ class Attempt(AttemptCore):
         for step in self.steps.all:
             if not step.closed:  # It waits to be admitted, and its caller has yet to wake.
                 step.skip()
-        if self.machine.state is RunState.STOPPING:  # It lost its lease while it was cleaning up.
+        if self.machine.state is RunState.STOPPING:
             self.fire("quiesced")
         self.fire("settle")
         if self.phases is not None:

@@ -1,6 +1,6 @@
 """Takes a run from `stopping` or `closing` to its end within `grace`, by the rows of `SHUTDOWN`.
 
-Each stage's work is its entry action. Timers fire `time_up`, so the bound needs no event loop and nobody's cooperation.
+Each stage's work is its entry action. Timers move it on, so the bound needs no event loop and nobody's cooperation.
 
 Methods are called under the run's lock.
 """
@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 from agentfsm.concurrency.clock import Timer
 from agentfsm.concurrency.lock import Signal
 from agentfsm.machine.engine import Machine
-from agentfsm.machine.shutdown import SHARE_OF_GRACE, SHUTDOWN, ShutdownStage
+from agentfsm.machine.shutdown import SHARE_OF_GRACE, SHUTDOWN, TIME_UP, ShutdownStage
 from agentfsm.runtime.base.task import Errand
 from agentfsm.runtime.lifecycle.agent import Agent
 from agentfsm.runtime.lifecycle.cleanups import Cleanups
@@ -73,11 +73,11 @@ class Shutdown(Machine):
         return self._began + self._attempt.grace * (_WRITES_SHARE + (SHARE_OF_GRACE[stage] - _WRITES_SHARE) * pace)
 
     def _at(self, when: float | None, action: Callable[[], object] | None = None) -> None:
-        """Sets the one timer, which by default fires `time_up`."""
+        """Sets the one timer, which by default ends the stage."""
 
         def ring() -> None:
             if self._timer is timer:
-                action() if action else self.attempt("time_up")
+                action() if action else self.attempt(TIME_UP[self.state])
 
         if self._timer is not None:
             self._timer.cancel()
