@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import agentfsm as fsm
+from agentfsm import extension
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -65,4 +66,11 @@ def test_links_lead_somewhere(name):
 def test_the_reference_has_every_public_name():
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", prose_of(PAGES["api"])))))
     public = {*fsm.__all__, *(name for name in vars(fsm.Run) if not name.startswith("_"))}
+    assert public - mentioned == set()
+
+
+def test_the_extension_page_has_every_name_of_its_module():
+    mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`(.+?)`", prose_of(PAGES["extension"])))))
+    classes = (fsm.Observer, extension.StepView, extension.RunControl, extension.ToolCall)
+    public = {*extension.__all__, *(name for cls in classes for name in vars(cls) if not name.startswith("_"))}
     assert public - mentioned == set()
