@@ -4,9 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import anyio
 import pytest
 
 import agentfsm as fsm
+from tests.runtime.kit import Flag, together
 
 
 @pytest.fixture(params=[":memory:", "runs.db"])
@@ -86,3 +88,26 @@ def test_a_call_on_another_object_does_not_use_up_a_lost_writes_answer(chat):
     stop_after(chat(), partial(Card("ann").charge, 5))
     chat().execute_sync(agent)
     assert (told, charged) == ([("bob", None), ("ann", "receipt of ann")], ["ann", "bob", "ann"])
+
+
+async def test_a_call_goes_on_when_the_write_that_it_waits_for_is_declined_and_forgotten():
+    """The default store forgets a declined write as soon as its run ends."""
+    sending = Flag()
+
+    @fsm.write
+    async def charge(card):
+        if card == "expired":
+            sending.set()
+            await anyio.sleep(0.05)
+            raise fsm.NotApplied
+        return "charged"
+
+    async def first():
+        with suppress(fsm.NotApplied):
+            await fsm.Run(conversation="two at once").execute(charge, "expired")
+
+    async def second():
+        await sending.wait()
+        return await fsm.Run(conversation="two at once", deadline=5).execute(charge, "valid")
+
+    assert await together(first, second) == [None, "charged"]

@@ -103,7 +103,12 @@ class Claim:
             bounds, keys = self.view.unread()
             keys += [effect.idempotency_key for effect in attempt.root.uncertain if effect.scope == self._scope]
         effects = tx.effects_in(self._scope, **bounds)
-        effects += [effect for effect in map(tx.effect, keys) if effect is not None]
+        for key in keys:
+            if (effect := tx.effect(key)) is not None:
+                effects.append(effect)
+            else:
+                with attempt.lock:
+                    self.view.forget(key)
         if not self._session.is_shared:
             return effects
         run_id = self._session.run_id

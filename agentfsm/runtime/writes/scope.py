@@ -116,6 +116,10 @@ class ScopeView:
             elif not awaited and self.is_ours(effect) and is_lost(effect, self._reader):
                 self.lose(Lost(effect, result=result))
 
+    def forget(self, key: str) -> None:
+        """The store has dropped an entry that was unresolved, so it has been settled and matters to no run."""
+        self._unresolved.pop(key, None)
+
     def _forget_undone(self, effect: Effect) -> None:
         self.remove(effect)
         if self._barring is not None and self._barring.effect.idempotency_key == effect.idempotency_key:
