@@ -9,6 +9,7 @@ from agentfsm.integrations.core import Answered, Asked, Result
 from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.jobs import Request
 from agentfsm.integrations.core.loop import Loop, Results, part
+from agentfsm.integrations.core.offers import no_arguments
 
 
 class Tools(Loop):
@@ -38,7 +39,7 @@ class Tools(Loop):
         return str(part(schema, "name") or part(schema, "type").partition("_toolset")[0])
 
     def _trigger(self, name: str, description: str, schemas: list[Any]) -> Any:
-        return {"name": name, "description": description, "input_schema": {"type": "object", "properties": {}}}
+        return {"name": name, "description": description, "input_schema": no_arguments()}
 
     def _messages(self, results: Results) -> list[Any]:
         return [{"role": "user", "content": [_result(request, result) for request, result in results]}]

@@ -10,6 +10,7 @@ from agentfsm.integrations.core import Answered, Asked
 from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.jobs import Request
 from agentfsm.integrations.core.loop import Loop, Results, part
+from agentfsm.integrations.core.offers import no_arguments
 from agentfsm.machine.codec import is_pydantic
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -43,7 +44,7 @@ class Tools(Loop):
         return str(part(part(schema, kind) or schema, "name") or kind)
 
     def _trigger(self, name: str, description: str, schemas: list[Any]) -> Any:
-        function = {"name": name, "description": description, "parameters": {"type": "object", "properties": {}}}
+        function = {"name": name, "description": description, "parameters": no_arguments()}
         is_chat = all(part(schema, "function") or part(schema, "custom") for schema in schemas)
         return {"type": "function", "function": function} if is_chat else {"type": "function", **function}
 

@@ -142,7 +142,7 @@ TILL = fsm.Definition(
         fsm.Row("paid", "open", "done", on="pay"),
     ],
 )
-NOTHING = {"type": "object", "properties": {}}
+NOTHING = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
 
 
 @pytest.mark.parametrize(

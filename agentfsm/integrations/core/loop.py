@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import compress
 from threading import Lock
 from typing import Any
 
@@ -28,6 +27,7 @@ from agentfsm.integrations.core.arguments import Parameters
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Answered, Asked
 from agentfsm.integrations.core.jobs import Function, Job, Request, at_the_latest_when_it_ends, plainly
+from agentfsm.integrations.core.offers import Offering
 from agentfsm.integrations.core.policy import NotAppliedErrors, Policy, Reads, Writes
 from agentfsm.integrations.core.results import MAY_HAVE_HAPPENED, NEVER_STARTED, Result
 
@@ -71,16 +71,16 @@ class Loop(ABC):
         schemas = list(schemas)
         if is_unguarded():
             return schemas
-        run, names = self._policy.run(), [self._name_in(schema) for schema in schemas]
-        RunControl(run).note_tools([*self._functions, *names])
-        offer = run.offer
+        offering = Offering(
+            self._policy, {name: self._policy.is_write(name, step) for name, step in self._steps.items()}
+        )
 
-        def allows(name: str) -> bool:
-            members = [each for each in self._functions if each.startswith(f"{name}.")] or [name]
-            return any(offer.allows(each, write=self._policy.is_write(each, self._steps.get(each))) for each in members)
+        def is_kept(schema: Any) -> bool:
+            name = self._name_in(schema)
+            return any(map(offering.keeps, [each for each in self._steps if each.startswith(f"{name}.")] or [name]))
 
-        triggers = (self._trigger(name, description, schemas) for name, description in offer.triggers.items())
-        return [*compress(schemas, map(allows, names)), *triggers]
+        triggers = (self._trigger(name, description, schemas) for name, description in offering.triggers.items())
+        return [*filter(is_kept, schemas), *triggers]
 
     async def run(self, reply: Any, messages: list[Any]) -> list[Any]:
         """Runs the reply's tool calls, and appends a result for each to `messages`, even if the run stops meanwhile.

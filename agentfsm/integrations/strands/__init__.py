@@ -18,10 +18,11 @@ from weakref import WeakSet
 from strands import Agent, hooks, middleware
 from strands.interrupt import InterruptException
 from strands.plugins import Plugin
+from strands.tools import PythonAgentTool
 
-from agentfsm.extension import RunControl, active_run, is_unguarded
+from agentfsm.extension import active_run, is_unguarded
 from agentfsm.integrations.core import NOT_WHOLE, Answered, Asked, Declarations, Invocation, Policy
-from agentfsm.integrations.strands.phases import Trigger, offered
+from agentfsm.integrations.core.offers import Offering, no_arguments
 from agentfsm.integrations.strands.steps import Events, Reply, ToolStep, agent_of, result_event
 
 __all__ = ["Guard"]
@@ -79,19 +80,33 @@ class _Guarded:
     def _model(self, context: middleware.InvokeModelContext, next_fn: Callable[[Any], Events]) -> Events:
         if self._invocation is None:
             return next_fn(context)
-        self._policy.check_names(self._agent.tool_names)
         self._reply, self._checked = Reply(), {}
         stream = partial(self._reply.stream, self._invocation, context.model)
-        return next_fn(offered(context, self._invocation).replace(model=_with_stream(context.model, stream)))
+        return next_fn(self._offered(context).replace(model=_with_stream(context.model, stream)))
+
+    def _offered(self, context: middleware.InvokeModelContext) -> middleware.InvokeModelContext:
+        tools = self._agent.tool_registry.registry.items()
+        writes = {name: self._policy.is_write(name, getattr(tool, "__wrapped__", None)) for name, tool in tools}
+        offering = Offering(self._policy, writes)
+        # The tool for a structured answer is in no registry, and is how the agent ends.
+        specs = [spec for spec in context.tool_specs if spec["name"] not in writes or offering.keeps(spec["name"])]
+        specs += (_trigger_spec(name, description) for name, description in offering.triggers.items())
+        prompt: Any = context.system_prompt
+        if offering.instructions:
+            prompt = [
+                *([{"text": prompt}] if isinstance(prompt, str) else prompt or ()),
+                {"text": offering.instructions},
+            ]
+        return context.replace(tool_specs=specs, system_prompt=prompt)
 
     def _find_trigger(self, event: hooks.BeforeToolCallEvent[Any]) -> None:
-        if self._invocation and (name := event.tool_use["name"]) in RunControl(self._invocation.run).model_triggers:
-            event.selected_tool = Trigger(self._invocation.run, name)
+        if self._invocation and event.tool_use["name"] in self._invocation.triggers:
+            event.selected_tool = _Trigger(self._invocation, event.tool_use["name"])
 
     def _tool(self, context: middleware.ExecuteToolContext, next_fn: Callable[[Any], Events]) -> Events:
         tool: Any = context.tool
         invocation = self._invocation or self._new_invocation()  # `agent.tool.name()` begins none.
-        if invocation is None or tool is None or tool.tool_type == "structured_output" or isinstance(tool, Trigger):
+        if invocation is None or tool is None or tool.tool_type == "structured_output" or isinstance(tool, _Trigger):
             return next_fn(context)
         if (inner := agent_of(tool)) is not None and inner not in _guarded:
             _Guarded(inner, self._policy, inherited=True)
@@ -154,6 +169,18 @@ class _Guarded:
     async def _append(self, message: Any) -> None:
         self._agent.messages.append(message)
         await self._agent.hooks.invoke_callbacks_async(hooks.MessageAddedEvent(agent=self._agent, message=message))
+
+
+class _Trigger(PythonAgentTool):
+    def __init__(self, invocation: Invocation, name: str) -> None:
+        async def choose(use: Any, /, **_: Any) -> Any:
+            return result_event(use["toolUseId"], await invocation.choose(use["toolUseId"], name)).tool_result
+
+        super().__init__(name, _trigger_spec(name, name), choose)
+
+
+def _trigger_spec(name: str, description: str) -> Any:
+    return {"name": name, "description": description, "inputSchema": {"json": no_arguments()}}
 
 
 def _with_stream(original: Any, stream: Callable[..., Events]) -> Any:

@@ -35,7 +35,7 @@ async def _emitted(step: Callable[[Emit], Awaitable[object]]) -> Events:
         while (event := await events.get()) is not task:
             yield event
     finally:
-        if not task.cancelling():  # A second cancel, after the run's, would cut the tool's cleanup short.
+        if not task.cancelling():  # A second cancel would cut a decorated tool's cleanup short.
             task.cancel()
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else asyncio would log it.
     task.result()
