@@ -8,7 +8,7 @@ import typer
 import agentfsm as fsm
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.output import WAITING, AsJson, Check, notice_lines, question_data, say, say_json, say_paragraphs
-from agentfsm.cli.runs import await_end, run_data
+from agentfsm.cli.runs import Wait, await_end, run_data
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, command, full_id, only, opened
 from agentfsm.machine.account import asking, resume_command
 from agentfsm.machine.text import counted
@@ -17,7 +17,7 @@ from agentfsm.store import operations
 
 def pause(
     id: RunId,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only once the run has ended.")] = False,
+    wait: Wait = False,
     place: Place = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:

@@ -19,6 +19,7 @@ from agentfsm.store.protocol import StoredRun, Transaction
 _POLL = 0.02
 _ALL = 2**62
 _NOT_YET = "This store has no run {!r} yet. If one starts with that id, it is cancelled at once."
+Wait = Annotated[bool, typer.Option("--wait", help="Return only once the run has ended.")]
 
 
 def runs(
@@ -69,7 +70,7 @@ def run_data(tx: Transaction, run: StoredRun) -> dict[str, Any]:
 
 def cancel(
     id: RunId,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only once the run has ended.")] = False,
+    wait: Wait = False,
     resumable: Annotated[bool, typer.Option("--resumable", help="Allow it to be resumed.")] = False,
     place: Place = DEFAULT_STORE,
     as_json: AsJson = False,

@@ -168,6 +168,15 @@ async def test_a_refusal_and_its_reason_hold_for_each_resume_from_before_it(shop
     assert (refusal.endswith("The reason: It was used."), result, shop.sent) == (True, "refunded", [("2", 5)])
 
 
+async def test_the_same_question_twice_is_answered_twice(shop):
+    async def agent():
+        return await pick("card"), await pick("card")
+
+    shop.answer(await shop.question_of(shop.new(), agent=agent), "first")
+    shop.answer(await shop.question_of(shop.resumed(), agent=agent), "second")
+    assert await shop.resumed().execute(agent) == ("first", "second")
+
+
 async def test_a_checkpoint_spends_the_answers_before_it(shop):
     async def agent():
         run = fsm.current_run()

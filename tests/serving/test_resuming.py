@@ -103,3 +103,14 @@ def test_an_answer_at_another_worker_reaches_the_live_run(store, serve, model, p
     payments.landed.wait()
     assert (ending.get("code") or ending["outcome"]["type"]) in ("elsewhere", "cancelled")
     assert (first.ask(*history, resume=[approval(asked.interrupts[0])]).text, len(payments.keys)) == ("Refunded.", 1)
+
+
+def test_an_answer_that_is_delivered_again_does_not_replace_a_newer_run(store, serve, model, payments, runs):
+    before, client = serve(store=store), serve(runs=fsm.Supervisor(), store=store)
+    history, old = ask(before, model)
+    anyio.run(runs.aclose)
+    fsm.answer(old.interrupts[0]["id"], False, store=store)
+    client.thread = before.thread
+    newer_history, newer = ask(client, model)
+    assert client.ask(*history, resume=[approval(old.interrupts[0], False)]).ending["outcome"] == {"type": "cancelled"}
+    assert client.ask(*newer_history, resume=[approval(newer.interrupts[0])]).text == "Refunded."

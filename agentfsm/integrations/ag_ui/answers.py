@@ -39,10 +39,12 @@ def _stored_questions(tx: Transaction, conversation: str, replies: Replies) -> d
 
 
 def run_to_resume(questions: Iterable[Question], tx: Transaction) -> str | None:
-    """The run that has an answer to act on, unless one of its limits or an error has ended it."""
+    """The run that has an answer to act on, unless a limit or an error has ended it, or its thread has moved on."""
     for question in tx.decided_questions([question.id for question in questions]):
-        run = tx.run(question.run_id)
-        cut_short = run is not None and run.stop_reason in (None, "pause", "cancel", "owner_lost")
-        if cut_short and question.status is QuestionStatus.ANSWERED:
-            return question.run_id
+        runs = tx.unfinished_runs(question.conversation or "")
+        newest = max(runs, key=lambda run: run.created_at, default=None)
+        if newest is None or newest.id != question.run_id or question.status is not QuestionStatus.ANSWERED:
+            continue
+        if newest.stop_reason in (None, "pause", "cancel", "owner_lost"):
+            return newest.id
     return None
