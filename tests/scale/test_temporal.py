@@ -175,7 +175,7 @@ async def test_an_uncertain_run_waits_for_the_verdict_and_then_goes_on(
     fsm.resolve(payments.keys[0], verdict, pair.store)
 
     assert await run.result() == REFUND
-    assert payments.keys == payments.keys[:1] * requests
+    assert len(set(payments.keys)) == len(payments.keys) == requests
     assert len(payments.refunds) == 1
     await Replayer(workflows=[RunWorkflow]).replay_workflow(await run.handle.fetch_history())
 
