@@ -28,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BOOKKEEPING = ("agentfsm.runtime.", "agentfsm.store.", "agentfsm.concurrency.", "agentfsm.machine.")
 _SOCKET_WAITS = frozenset(("recv", "recv_into", "read", "send", "sendall", "write", "connect", "do_handshake"))
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
+_LOOKS = 4
+"""How often in a row a call is found running before it counts as holding its thread."""
 _TIME_TO_UNWIND = 0.2
 """Seconds between two forced exceptions on one thread, in which its `finally` blocks can run."""
 
@@ -85,25 +87,34 @@ def hang_up(call: Call, error: type[BaseException], *, also_asleep: bool = False
 class Interrupter:
     """The last resort for one thread that must be given back to its owner. Make it on that thread."""
 
-    __slots__ = ("_last_raised", "thread")
+    __slots__ = ("_is_needed", "_last_raised", "thread")
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self._last_raised = 0.0
+        self._is_needed = True
         if _main.number is None and threading.current_thread() is threading.main_thread():
             _main.install()
 
-    def force(self, call: Call, error: type[BaseException]) -> None:
-        """Raises `error` in the call, and again while the call goes on. One that is just ending is spared."""
-        _keep_trying(call, partial(self._try, call, error), 4 * _FIRST_PAUSE)
+    def release(self) -> None:
+        """The thread's owner has it back. What was abandoned on its event loop is left in peace from now on."""
+        self._is_needed = False
 
-    def _try(self, call: Call, error: type[BaseException]) -> bool:
-        now = SYSTEM_CLOCK.now()
-        if now - self._last_raised >= _TIME_TO_UNWIND and (top := call.top_frame()) is not None:
-            self._last_raised = now
-            if not _main.raise_in(call, error):
-                _raise_in(call, top, error)
-        return False
+    def force(self, call: Call, error: type[BaseException]) -> None:
+        """Raises `error` in the call while it holds the thread. A task that is only taking its turn doesn't."""
+        looks_in_a_row = 0
+
+        def tried() -> bool:
+            nonlocal looks_in_a_row
+            top, now = call.top_frame(), SYSTEM_CLOCK.now()
+            looks_in_a_row = 0 if top is None else looks_in_a_row + 1
+            if top is not None and looks_in_a_row >= _LOOKS and now - self._last_raised >= _TIME_TO_UNWIND:
+                self._last_raised = now
+                if not _main.raise_in(call, error):
+                    _raise_in(call, top, error)
+            return False
+
+        _keep_trying(call, lambda: not self._is_needed or tried())
 
 
 class _MainThread:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -11,7 +12,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from tests.runtime.kit import Flag, echo, running, statuses, stopped, think
+from tests.runtime.kit import Flag, echo, eventually, running, statuses, stopped, stubborn, think
 
 USER = ContextVar("user", default=None)
 
@@ -187,3 +188,17 @@ def test_ctrl_c_in_a_write_is_raised_and_leaves_the_write_uncertain():
     with pytest.raises(KeyboardInterrupt):
         run.execute_sync(refund)
     assert (run.state, run.outcome.stop_reason) == ("effect_uncertain", "cancel")
+
+
+async def test_an_abandoned_task_that_shares_the_loop_is_not_interrupted_once_the_caller_is_back(release):
+    @fsm.write(timeout=0.01)
+    async def slow():
+        await stubborn(release)
+        time.sleep(0.3)
+        return "receipt"
+
+    run = fsm.Run(grace=0.1)
+    await stopped(run, slow, by=fsm.EffectUncertain)
+    release.set()
+    await eventually(lambda: not run.outcome.still_running)
+    assert run.outcome.steps[0].result == "receipt"

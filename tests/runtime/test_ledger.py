@@ -248,6 +248,22 @@ async def test_a_key_is_reused_once_after_a_lookup_and_never_after_a_decline(cha
     assert [keys.index(key) for key in keys] == [0, 1, 1, 3]
 
 
+async def test_a_decline_is_one_even_if_its_error_is_falsy(chat, landed):
+    class Declined(fsm.NotApplied):
+        def __len__(self):
+            return 0
+
+    @fsm.write
+    async def charge():
+        landed.append(1)
+        raise Declined
+
+    for _ in range(2):
+        with pytest.raises(Declined):
+            await chat().execute(charge)
+    assert landed == [1, 1]
+
+
 # once
 
 

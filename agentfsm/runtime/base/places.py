@@ -76,6 +76,10 @@ class Places:
             self._spare_loop = OwnLoop().serve_in(self.pool())
         return self._spare_loop
 
+    def caller_is_back(self) -> None:
+        if self.interrupter is not None:
+            self.interrupter.release()
+
     def release(self) -> None:
         """The attempt has ended."""
         self._released = True

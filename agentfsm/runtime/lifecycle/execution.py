@@ -24,6 +24,8 @@ async def await_result(attempt: Attempt, backend: Backend) -> Any:
             await backend.outlast(attempt.ended)
         _pass_on_receipts(attempt, delivered=False)
         raise
+    finally:
+        attempt.places.caller_is_back()
     return await result_of(attempt, backend)
 
 
@@ -39,6 +41,7 @@ def execute_on_this_thread(attempt: Attempt, call: partial[Any]) -> Any:
             _pass_on_receipts(attempt, delivered=False)
         raise
     finally:
+        attempt.places.caller_is_back()
         _hand_off_loop(attempt, thread)
     return drive(result_of(attempt, sync_backend()))
 

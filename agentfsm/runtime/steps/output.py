@@ -23,6 +23,9 @@ class Output:
         self.pieces: list[str] = []
         self.usage: Usage | None = None
 
+    def add_text(self, text: str) -> None:
+        self.pieces.append(text)
+
     def read_usage(self, value: Any, default: Callable[[Any], Usage | None]) -> None:
         """From a reply or a chunk, by the step's own `usage=` if it has one."""
         try:

@@ -93,7 +93,7 @@ class Step(DetachedTask):
         tool_call = TOOL_CALL.get()
         if tool_call is not None and tool_call.caller is parent:
             self.tool_call = tool_call
-            tool_call.steps.append(self)
+            tool_call.add_step(self)
 
     @property
     def id(self) -> str:
@@ -256,7 +256,7 @@ class Step(DetachedTask):
         return self.source.serve(backend, detached=detached)
 
     def _keep_text(self, text: str) -> None:
-        self.output.pieces.append(text)
+        self.output.add_text(text)
         if self.attempt.observers:
             tell(self.attempt.observers, "streamed", self.view, text)
 

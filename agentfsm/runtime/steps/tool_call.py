@@ -28,6 +28,9 @@ class ServedCall:
     """Its framework has given up on it, so it starts no step and is given no result."""
     _receipts: list[Receipt] = field(factory=list)
 
+    def add_step(self, step: DetachedTask) -> None:
+        self.steps.append(step)
+
     def received(self, receipts: list[Receipt]) -> None:
         self._receipts += receipts
 

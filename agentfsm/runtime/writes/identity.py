@@ -49,6 +49,8 @@ class Identity(NamedTuple):
 class WriteTool:
     """A function that has been declared a write, with what is known of it before any call."""
 
+    _result_type: Any = None
+
     def __init__(
         self, spec: Spec, *, label: str, stands_for: Any = None, origin: str = "", hint: str | None = None
     ) -> None:
@@ -65,7 +67,7 @@ class WriteTool:
 
     @property
     def result_type(self) -> Any:
-        if "_result_type" not in vars(self):  # Not when it is decorated: its annotation may name a later class.
+        if self._result_type is None:  # Not when it is decorated: its annotation may name a later class.
             try:
                 self._result_type = get_type_hints(inspect.unwrap(underlying(self.spec.function))).get("return", Any)
             except (NameError, TypeError):

@@ -90,13 +90,23 @@ class Ledger:
         self._calls: dict[Hashable, list[Any]] = {}
         """The calls that a later one could be the twin of, by what the two would share."""
         self._on_other_threads: dict[Call, None] = {}
-        self.holders: dict[str, Step] = {}
+        self._holders: dict[str, Step] = {}
         """By key, the call that has each entry in flight."""
 
     def view_of(self, scope: str, *, once: bool) -> ScopeView:
         if scope not in self._views:
             self._views[scope] = ScopeView(self.session.reader, self.session.timeline_id, once=once)
         return self._views[scope]
+
+    def holder_of(self, effect: Effect) -> Step | None:
+        return self._holders.get(effect.idempotency_key)
+
+    def set_holder(self, effect: Effect, call: Step) -> None:
+        self._holders[effect.idempotency_key] = call
+
+    def drop_holder(self, effect: Effect, call: Step) -> None:
+        if self.holder_of(effect) is call:
+            del self._holders[effect.idempotency_key]
 
     # Twins
 

@@ -99,7 +99,8 @@ class SentWrite(Step):
         return self.ledger.view_of(effect.scope, once=bool(effect.once))
 
     def hold(self, effect: Effect, *, to_send: bool) -> None:
-        self.held, self.ledger.holders[effect.idempotency_key] = effect, self
+        self.held = effect
+        self.ledger.set_holder(effect, self)
         self._view_of(effect).hold(effect, to_send=to_send)
         if to_send:
             self._sent, self.key = effect, effect.idempotency_key
@@ -131,8 +132,7 @@ class SentWrite(Step):
         finding, now = Finding(held, trigger, changes), session.store_time()
         effect = finding.applied_to(held, now) or held
         self.held = None
-        if self.ledger.holders.get(held.idempotency_key) is self:
-            del self.ledger.holders[held.idempotency_key]
+        self.ledger.drop_holder(held, self)
         session.record(finding)
         is_own = trigger is EffectTrigger.CONFIRM and held is self._sent
         is_awaited = is_own and not self.left and not self.closed
@@ -160,6 +160,10 @@ class SentWrite(Step):
         self.spec.returns.saw_value(is_stream=streams)
         return streams
 
+    @property
+    def _own_verdict(self) -> EffectTrigger:
+        return EffectTrigger.CONFIRM if self.error is None else EffectTrigger.DECLINE
+
     def _declined(self) -> bool:
         """Whether the function has said that it applied nothing. A nested write's word is not its own."""
         error, turned_down = self.error, self.tool_call and self.tool_call.turned_down
@@ -182,13 +186,13 @@ class SentWrite(Step):
             self._go_unanswered(error)
         else:
             self.stages.take("answered")
-            self._settle(EffectTrigger.DECLINE if error else EffectTrigger.CONFIRM, self.result, self._text)
+            self._settle(self._own_verdict, self.result, self._text)
 
     def _go_unanswered(self, error: BaseException | None) -> None:
         self.stages.take("unanswered")
         own_error = None if self.interrupted or isinstance(error, Refused) else error
         if self.stages.tells:
-            self.raises = own_error or (None if self.attempt.unwinding else self._may_have_happened())
+            self.raises = self._may_have_happened() if own_error is None and not self.attempt.unwinding else own_error
             return self.close()
         self.reconcile()
         if not isinstance(own_error, Exception | None) and not self.caller_backend.is_cancel(own_error):
@@ -213,9 +217,7 @@ class SentWrite(Step):
             return
         if self.error is None or (self._declined() and not (inquiry and inquiry.resent)):
             self.held = self._sent
-            self._conclude_with(
-                (EffectTrigger.DECLINE if self.error else EffectTrigger.CONFIRM, self.result), self._text
-            )
+            self._conclude_with((self._own_verdict, self.result), self._text)
             self.ledger.session.flush()
             if inquiry is not None:
                 inquiry.stop()

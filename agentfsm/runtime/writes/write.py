@@ -70,7 +70,7 @@ class Write(SentWrite):
         around = frozenset([task.key for task in parent.lineage()])
         asker = Asker(identity, TOOL_CALL.get() is not None, served.answered if served else None, takes_a_value, around)
         facts = {"tool_name": spec.name, "subject": subject, "once": spec.once, **identity._asdict()}
-        facts["call_id"] = printable(served.id) if served and served.id else None  # PostgreSQL stores no NUL.
+        facts["call_id"] = printable(str(served.id)) if served and served.id else None  # PostgreSQL stores no NUL.
         facts["call_mark"] = served.mark() if served and served.mark else None
         self.claim = Claim(self, ledger, asker, scope, facts)
         self._likeness = scope, identity, id(served and served.reply)
@@ -206,7 +206,7 @@ class Write(SentWrite):
 
     def _when_worth_a_look(self, done: Callable[[], None]) -> None:
         met = self.claim.decision and self.claim.decision.met
-        awaited = self._first or (met and self.ledger.holders.get(met.idempotency_key))
+        awaited = self._first or (met and self.ledger.holder_of(met))
         if self.caller_backend.blocks_a_loop and not (awaited and awaited.caller_backend.blocks_a_loop):
             self.skip(self.would_block())
         elif awaited and awaited.closed:
