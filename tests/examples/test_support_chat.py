@@ -49,7 +49,12 @@ def test_the_proof_holds_and_the_diagram_is_fresh():
 def test_the_chat_refunds_once_and_only_at_its_end(agent, capsys):
     asyncio.run(chat.main(agent))
     printed = capsys.readouterr().out
-    assert re.findall(r"In (\w+),", printed) == ["identify", "identify", "look_up", "pay"]
+    assert re.findall(r"In (\w+), the model is offered (.*)\.", printed) == [
+        ("identify", "['find_customer']"),
+        ("identify", "['find_customer']"),
+        ("look_up", "['find_order', 'hand_over']"),
+        ("pay", "['refund', 'hand_over']"),
+    ]
     assert re.findall(r"refund was not called: the phase '(\w+)'", printed) == ["identify", "paid"]
     assert printed.endswith("It ends in paid. Refunds made: 1\n")
 
