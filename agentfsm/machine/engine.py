@@ -68,7 +68,7 @@ class Table(transitions.Machine):
         self.definition = definition
         self.members = {name: name if cls.state_type is None else cls.state_type(name) for name in definition.states}
         self.triggers_of = {actor: {row.trigger for row in definition.rows if actor in row.by} for actor in Actor}
-        guards = {name: _exact(guard) for name, guard in definition.guards.items()}
+        guards = {name: guard if cls.state_type else _exact(guard) for name, guard in definition.guards.items()}
         for row in definition.rows:
             # One source at a time, since the library reads a state named "*" or "=" as a wildcard.
             event = self.events.setdefault(row.trigger, self._create_event(row.trigger, self))
@@ -87,8 +87,7 @@ class Table(transitions.Machine):
 
 def _exact(guard: Guard) -> Guard:
     """`transitions` compares a guard's value with `True`, and a user's guard may return any truthy value."""
-    is_ours = getattr(guard, "__module__", "").startswith(f"{__package__}.")
-    return guard if is_ours else lambda facts: bool(guard(facts))
+    return lambda facts: bool(guard(facts))
 
 
 class Machine:

@@ -111,6 +111,11 @@ def test_conditions_get_the_facts_that_they_ask_for():
     assert Machine(definition).fire("go", SimpleNamespace(cents=7, paid=True, banned=False)).dest == "b"
 
 
+def test_any_true_value_passes():
+    definition = Definition.from_transitions(theirs([["go", "a", "b", "lines"]]))
+    assert Machine(definition).fire("go", {"lines": ["one"]}).dest == "b"
+
+
 def test_a_row_of_the_users_may_be_named_like_an_automatic_one():
     rows = [["go", "a", "b"], ["to_c", "a", "c"], ["to_c", "b", "c", "paid"]]
     definition = Definition.from_transitions(theirs(rows, states="abc"))
