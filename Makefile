@@ -12,6 +12,14 @@ test: .venv/.dev
 	@sh .ci/need chromium node
 	$(BIN)/pytest -n auto --maxprocesses=4 $(ARGS)
 
+# Each framework at the lower bound that pyproject.toml gives it, in an environment of its own.
+FRAMEWORKS := openai-agents|pydantic-ai-slim|langchain|langchain-core|langgraph|google-adk|strands-agents|mcp
+test-oldest: .venv/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	grep -oE '"($(FRAMEWORKS))>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' >.venv-oldest/bounds.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/bounds.txt --editable '.[dev]'
+	.venv-oldest/bin/pytest tests/integrations $(ARGS)
+
 test-scale: .venv/.dev
 	@sh .ci/need postgres pgbouncer temporal
 	$(BIN)/pytest -m scale $(ARGS)
