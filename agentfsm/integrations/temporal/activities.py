@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -93,6 +94,8 @@ class Activities:
             outcome, report = await _execute(run, call)
             if first and isinstance(outcome.error, RunExists) and not outcome.stored:
                 raise _refusal(outcome.error)
+            if outcome.state == "paused" and (stored := await self._transact(methodcaller("run", run.id))):
+                return replace(report, attempt=stored.attempt)
             if not _worker_failed(outcome):
                 return report
             # The worker resumes the run itself: a retry would read `failed` in the store, and blame the agent.
@@ -165,7 +168,11 @@ async def _beat() -> None:
 def _was_cut_short(assignment: Assignment, tx: Transaction, run: StoredRun) -> bool:
     """Whether the run's worker died or handed it over, or what it has waited for has come."""
     reviewed = run.state == "effect_uncertain" and not operations.uncertain_of(tx, run.id)
-    return reviewed or (run.state == "paused" and assignment.reviewed) or run.stop_reason in ("owner_lost", "cancel")
+    return (
+        reviewed
+        or (run.state, run.attempt) == ("paused", assignment.after_attempt)
+        or run.stop_reason in ("owner_lost", "cancel")
+    )
 
 
 async def _heed_workflow(run: Run) -> None:

@@ -73,4 +73,4 @@ def from_store(tx: Transaction, run: StoredRun) -> Report:
         resumable=operations.is_resumable(run),
     )
     answer = json.loads(tx.checkpoint(run.id) or "{}") if run.state == "completed" else {}
-    return replace(of(outcome), **answer)
+    return replace(of(outcome), attempt=run.attempt, **answer)

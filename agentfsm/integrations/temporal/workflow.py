@@ -48,6 +48,8 @@ class Assignment:
     """Unix time."""
     reviewed: bool = False
     """The workflow has waited for a person: for verdicts, for an answer, or to be resumed."""
+    after_attempt: int = 0
+    """The attempt whose pause the workflow has waited out. A retry that finds a later pause leaves it be."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Report:
     """JSON text, if there is an answer."""
     error: str | None = None
     """The traceback of what failed."""
+    attempt: int = 0
+    """For a run that has paused, the store's number for the attempt that did."""
 
 
 @workflow.defn(name=WORKFLOW, sandboxed=False)
@@ -105,7 +109,7 @@ class RunWorkflow:
                 return report
             if ends_at is not None:  # Time spent waiting for a person doesn't count against the deadline.
                 ends_at += workflow.time() - asked_at
-            assignment = replace(assignment, ends_at=ends_at, reviewed=True)
+            assignment = replace(assignment, ends_at=ends_at, reviewed=True, after_attempt=report.attempt)
 
     async def _await_people(self, outcome: dict[str, Any]) -> bool:
         """Whether the run goes on. Each activity polls by failing and being retried, which adds no history."""
