@@ -18,7 +18,7 @@ from benchmarks.measure import table
 from benchmarks.tau.airline import WRITES, Checkout
 from benchmarks.tau.trial import FAULTS, Episode, Trial
 
-AGENTS = ("loop", "google_adk", "langchain", "openai_agents", "pydantic_ai")
+AGENTS = ("loop", "google_adk", "langchain", "openai_agents", "pydantic_ai", "strands")
 BROKEN = ("clean episodes changed", "duplicates", "drops", "wrong databases", "unfinished")
 
 
