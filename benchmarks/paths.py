@@ -80,6 +80,45 @@ def streaming_sync(count):
         pass
 
 
+async def unanswered(number):
+    raise ConnectionResetError
+
+
+async def found(effect):
+    return fsm.Applied(effect.details)
+
+
+def approving(step):
+    """A task beside the agent gives each approval as soon as it is asked for."""
+
+    async def approve(run):
+        async for record in run.events():
+            if record.dest == "awaiting_input":
+                run.answer(record.step_id, True)
+
+    async def agent(steps):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(approve, fsm.current_run())
+            await calling(step)(steps)
+            tasks.cancel_scope.cancel()
+
+    return agent
+
+
+BACK_AND_FORTH = fsm.Definition(
+    name="back_and_forth",
+    states=["here", "there", "done"],
+    initial="here",
+    final="done",
+    tools={"here": ["at_once"], "there": ["at_once"]},
+    rows=[
+        fsm.Row("go", "here", "there", on="at_once"),
+        fsm.Row("return", "there", "here", on="at_once"),
+        fsm.Row("finish", "here", "done"),
+    ],
+)
+
+
 AGENTS = {
     "an async read that returns at once": calling(fsm.read(at_once)),
     "an async read that waits": calling(fsm.read(after_waiting)),
@@ -88,6 +127,11 @@ AGENTS = {
     "an async write, in memory": calling(fsm.write(at_once)),
     "a sync write, in memory": calling_sync(fsm.write(blocking)),
     "an async write, in memory, all at once": calling_at_once(fsm.write(after_waiting)),
+    "an async write with `once`": calling(fsm.write(at_once, subject=lambda number: number, once=True)),
+    "an async write that is looked up": calling(fsm.write(unanswered, details=at_once, reconcile=found)),
+    "an async write that is approved": approving(fsm.write(at_once, approve=True)),
+    "an async read that moves the phase": calling(fsm.read(at_once)),
+    "an async write that moves the phase": calling(fsm.write(at_once)),
     "a chunk of an async stream": streaming,
     "a chunk of a sync stream": streaming_sync,
     "a child run": calling(lambda number: fsm.Run().execute(at_once, number)),
@@ -95,10 +139,10 @@ AGENTS = {
 
 
 async def step_seconds(names=AGENTS, sizes=SIZES):
-    def run(agent, size):
-        return fsm.Run().execute(agent, size)
+    def run(name, size):
+        return fsm.Run(phases=BACK_AND_FORTH if "phase" in name else None).execute(AGENTS[name], size)
 
-    runs = {(name, size): partial(run, AGENTS[name], size) for name in names for size in sizes}
+    runs = {(name, size): partial(run, name, size) for name in names for size in sizes}
     return {key: spent / key[1] for key, spent in (await compare(runs, rounds=3)).items()}
 
 

@@ -1,4 +1,4 @@
-"""A SQLite store: what a durable write costs, how soon a cancel by id arrives, and the command on 100,000 runs."""
+"""A SQLite store: a durable write, a cancel by id, a stored question, and the command and migration on 100,000 runs."""
 
 import asyncio
 import multiprocessing
@@ -9,8 +9,11 @@ import subprocess
 import sys
 import time
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
+
+from attrs import evolve
 
 import agentfsm as fsm
 from agentfsm.store.protocol import StoredRun
@@ -18,7 +21,9 @@ from benchmarks.measure import folder_on_disk, seconds, table
 
 WRITES = 2000
 CANCELS = 100
+QUESTIONS = 100
 RUNS = 100_000
+FORMAT_1 = Path(__file__).parent.parent / "tests/store/format_1/sqlite.sql"
 
 
 def ms(seconds: float, digits: int = 0) -> str:
@@ -120,15 +125,13 @@ def fill(path: Path) -> None:
     with fsm.open_store(path) as store:
         fsm.Run(id="first", store=store).execute_sync(agent)
         with store.transaction() as tx:
-            journal = tx.journal("first")
+            journal, (confirmed,) = tx.journal("first"), tx.effects_of("first")
+            uncertain = evolve(confirmed, status=fsm.EffectStatus.UNCERTAIN, cleared=None, result=None)
             for number in range(RUNS):
-                id, at, doubted = os.urandom(8).hex(), tx.now - RUNS + number, number < 100
-                state, status = ("effect_uncertain", "uncertain") if doubted else ("completed", "confirmed")
+                id, at = os.urandom(8).hex(), tx.now - RUNS + number
+                state, effect = ("effect_uncertain", uncertain) if number < 100 else ("completed", confirmed)
                 tx.put_run(StoredRun(id=id, state=state, created_at=at, updated_at=at))
-                effect = {"run_id": id, "scope": id, "sent_at": at, "updated_at": at, "seen_at": at}
-                tx.put_effect(
-                    fsm.Effect(idempotency_key=id, tool_name="save", status=fsm.EffectStatus(status), **effect)
-                )
+                tx.put_effect(evolve(effect, idempotency_key=id, run_id=id, scope=id, sent_at=at, updated_at=at))
                 tx.append(id, journal)
 
 
@@ -152,7 +155,57 @@ def commands(folder: Path) -> None:
     )
 
 
+def questions(folder: Path) -> None:
+    choose, approved, times = fsm.model(int), fsm.write(lambda number: str(number), approve=True), []
+
+    def agent(number: int) -> str:
+        return approved(choose(number))
+
+    def ask(number: int) -> None:
+        with suppress(fsm.RunPaused):
+            fsm.Run(id=str(number), store=store, pause_after=0).execute_sync(agent, number)
+
+    def answer() -> None:
+        (question,) = fsm.questions(store)
+        fsm.answer(question.id, True, store=store)
+
+    def resume(number: int) -> None:
+        assert fsm.Run.resume(str(number), store=store).execute_sync(agent, number) == str(number)
+
+    with fsm.open_store(folder / "questions.db") as store:
+        for number in range(QUESTIONS):
+            times.append([seconds(stage) for stage in (partial(ask, number), answer, partial(resume, number))])
+    stages = ("a run asks for an approval and pauses", "it is listed and answered", "the run resumes and writes")
+    rows = ([stage, ms(median(each), 1)] for stage, each in zip(stages, zip(*times, strict=True), strict=True))
+    table([f"A stored question, of {QUESTIONS}", "median"], rows)
+
+
+def fill_in_format_1(path: Path) -> None:
+    """Copies of one run of the tests' old store. Its write's result was lost, so the migration must keep that."""
+    with closing(sqlite3.connect(path)) as db, db:
+        db.executescript(FORMAT_1.read_text(encoding="utf-8"))
+        for name, owner in (("runs", "id"), ("effects", "run_id"), ("journal", "run_id")):
+            cursor = db.execute(f"SELECT * FROM agentfsm_{name} WHERE {owner} = 'unheard'")
+            columns, rows = [column for column, *_ in cursor.description], cursor.fetchall()
+            copies = (
+                [_copied(column, value, f"run {number}") for column, value in zip(columns, row, strict=True)]
+                for number in range(RUNS)
+                for row in rows
+            )
+            db.executemany(f"INSERT INTO agentfsm_{name} VALUES ({', '.join('?' * len(columns))})", copies)
+
+
+def _copied(column: str, value: object, id: str) -> object:
+    unique = {"batch": None, "idempotency_key": id, "scope": id}
+    return unique.get(column, value.replace("unheard", id) if isinstance(value, str) else value)
+
+
+def migration(folder: Path) -> None:
+    fill_in_format_1(path := folder / "old.db")
+    print(f"The migration of {RUNS:,} runs from format 1: {seconds(lambda: fsm.open_store(path).close()):.1f} s.\n")
+
+
 def main() -> None:
     with folder_on_disk() as folder:
-        for benchmark in (writes, cancels, commands):
+        for benchmark in (writes, cancels, questions, commands, migration):
             benchmark(folder)

@@ -20,8 +20,8 @@ BEST = "a session service, an `abort_signal`, and a thread pool for sync tools. 
 
 class Alone(Guarded):
     def __init__(self, model, tools, /, *, tool_timeout=None):
+        super().__init__(model, tools, stream=False, guarded=False)
         self.options = {"tool_thread_pool_config": ToolThreadPoolConfig()}
-        self.serve(LlmAgent(name="support", model=self.connect(model), tools=tools))
 
     async def turn(self, prompt):
         self.abort = asyncio.Event()

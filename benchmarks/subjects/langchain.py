@@ -3,7 +3,6 @@ from langchain.agents.middleware import AgentMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
-from langgraph.checkpoint.memory import InMemorySaver
 
 from agentfsm.integrations.langchain import Guard
 from tests.integrations.adapters.langchain import Agent as Guarded
@@ -14,10 +13,8 @@ BEST = "`create_agent` with a checkpointer, stopped by cancelling its task. It h
 
 
 class Alone(Guarded):
-    stream = False
-
     def __init__(self, model, tools, /, *, tool_timeout=None):
-        self.agent = create_agent(self.connect(model), tools, checkpointer=InMemorySaver())
+        super().__init__(model, tools, stream=False, guarded=False)
 
     def cancel(self, task):
         task.cancel()

@@ -11,11 +11,10 @@ BEST = "a `SQLiteSession`, a streamed run stopped by `result.cancel()`, and the 
 
 class Alone(Guarded):
     def __init__(self, model, tools, /, *, tool_timeout=None):
-        super().__init__(model, tools, stream=True, tool_timeout=tool_timeout)
-
-    def build(self, tools, tool_timeout):
-        tools = [agents.function_tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools]
-        return agents.Agent("Shop", model=self.model, tools=tools)
+        super().__init__(model, [], stream=True, guarded=False)
+        self.agent.tools = [
+            agents.function_tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools
+        ]
 
     def cancel(self, task):
         self.result.cancel()

@@ -14,10 +14,9 @@ BEST = "`capture_run_messages`, a `CancellationToken`, and the tool's own `timeo
 
 
 class Alone(Guarded):
-    stream = False
-
     def __init__(self, model, tools, /, *, tool_timeout=None):
-        self.build(model, tools=[Tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools])
+        tools = [Tool(t, timeout=tool_timeout if t.__name__ == "refund" else None) for t in tools]
+        super().__init__(model, tools, stream=False, guarded=False)
 
     async def turn(self, prompt):
         self.token = CancellationToken()
