@@ -87,6 +87,10 @@ class Service:
         job.heard.add(receipt)
         job.given.add(receipt)
 
+    def crashed(self, job, wish):
+        """A store can't tell whether the last result that it gave out reached the agent."""
+        job.given.update(landing.receipt for landing in self.landings if landing.wish == wish)
+
     def already_applied(self, receipt, wish, job, memory):
         """A call was not sent. It may have been shown a receipt."""
         earlier = [landing.receipt for landing in self._like(wish, job)]

@@ -171,6 +171,7 @@ class History:
             completed = False
         if crashes:
             completed = self.bury(job)
+            self.service.crashed(job, self.agent and self.agent.wish)
         for effect in fsm.uncertain(self.store):
             self.service.intended(effect.idempotency_key, job, self.agent and self.agent.memory)
         if completed:
@@ -195,6 +196,7 @@ class Agent:
     run: fsm.Run
     insists: bool
     memory: Memory = field(default_factory=Memory)
+    wish: Wish | None = None
     fault: str = ""
     patience: anyio.CancelScope | None = None
     calls: int = 0
@@ -210,9 +212,10 @@ class Agent:
             self.calls += 1
             assert self.calls < 100, "The job can't be finished."
             self.fault = fault = rng.choice(FAULTS) if rng.random() < self.history.fault_rate else ""
-            log.append(f"  {self.job.wishes[memory.done]} {fault}")
+            self.wish = self.job.wishes[memory.done]
+            log.append(f"  {self.wish} {fault}")
             with suppress(fsm.NotApplied, Trouble):
-                memory.done += await self.ask(self.job.wishes[memory.done], fault)
+                memory.done += await self.ask(self.wish, fault)
             if fault == "agent raises":
                 raise Trouble
 
