@@ -9,6 +9,11 @@ from attrs import evolve, field, frozen
 from agentfsm.machine.definition import Actor, Definition
 from agentfsm.machine.validation import ALL_TOOLS
 
+_CLOSING = (
+    "This run has reached its limit, so no more tools can be called. Give your final answer now, from what you already "
+    "know, and say what is left undone."
+)
+
 
 @frozen(kw_only=True)
 class Offer:
@@ -43,6 +48,9 @@ class Offer:
 
     def allows(self, tool: str, *, write: bool) -> bool:
         return not (write and self.reads_only) and (self.tools is None or tool in self.tools)
+
+    def for_closing_answer(self) -> Offer:
+        return Offer(tools=(), instructions=f"{self.instructions}\n\n{_CLOSING}".lstrip())
 
     def widened_by(self, other: Offer) -> Offer:
         """With the tools and triggers of another phase as well."""

@@ -140,6 +140,8 @@ class Outcome:
     usage: Usage = Usage()
     seconds: float = 0.0
     resumable: bool = False
+    resumes_from: Literal["checkpoint", "top"] | None = None
+    """Whether a resume's agent would find a checkpoint in `run.restored`. `None` if it can't be resumed."""
     stored: bool = True
     hints: tuple[str, ...] = ()
     history: list[Any] | None = _payload()
@@ -167,7 +169,8 @@ class Outcome:
         if not self.stored:
             lines.append("  Its ending could not be stored.")
         if self.resumable:
-            lines.append("  It can be resumed.")
+            start = "its last checkpoint" if self.resumes_from == "checkpoint" else "the top, as it has no checkpoint"
+            lines.append(f"  It can be resumed, from {start}.")
         return "\n".join(map(printable, [*lines, *(f"  {hint}" for hint in self.hints)]))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import StrEnum
 from math import inf
-from typing import Any
+from typing import Any, Protocol
 
 from agentfsm.machine.definition import Actor, Definition, Row
 from agentfsm.machine.engine import Edge, Machine
@@ -47,10 +47,16 @@ HARD_STOPS = ("cancel", "deadline", "fail", "escalate")
 _REASONS = frozenset((*GRACEFUL_STOPS, *HARD_STOPS, "finish"))
 
 
+class Event(Protocol):
+    """One of threading's, asyncio's, trio's or anyio's. Any thread may ask it."""
+
+    def is_set(self) -> bool: ...
+
+
 def may_start(run: RunMachine) -> bool:
-    """The clock is short of the deadline and of the lease's end, and no run around this one has stopped."""
+    """The deadline and the lease's end are still ahead, its signal is not set, and no run around it has stopped."""
     now = run.clock()
-    if now >= run.deadline or now >= run.lease_until:
+    if now >= run.deadline or now >= run.lease_until or (run.signal is not None and run.signal.is_set()):
         return False
     return run.parent is None or (run.parent.stop_reason is None and may_start(run.parent))
 
@@ -61,13 +67,23 @@ def turns_left(run: RunMachine) -> bool:
 
 
 def budget_left(run: RunMachine) -> bool:
-    """This run, and each run around it, is short of its budget's tokens, cost and time."""
+    """This run, and each run around it, is short of its budget's tokens, cost, time and repeats."""
     return run.limit_reached is None or run.limit_reached(False) is None
 
 
 def tool_budget_left(run: RunMachine) -> bool:
-    """This run, and each run around it, is short of its budget's tokens, cost, time and tool calls."""
+    """This run, and each run around it, is short of its budget's tokens, cost, time, repeats and tool calls."""
     return run.limit_reached is None or run.limit_reached(True) is None
+
+
+def closing_call_left(run: RunMachine) -> bool:
+    """The run was given `closing_answer=True`, and has not made that model call yet."""
+    return run.closing_call_left
+
+
+def limit_met(run: RunMachine) -> bool:
+    """A step was asked for at `max_turns` or the budget, and the run goes on only for its closing answer."""
+    return run.limit_met
 
 
 def idle(run: RunMachine) -> bool:
@@ -106,6 +122,8 @@ def _stopped_by(*reasons: str) -> Callable[[RunMachine], bool]:
 _CALLER, _AGENT, _RUNTIME = Actor.CALLER, Actor.AGENT, Actor.RUNTIME
 _BUSY = ("calling_model", "running_tools")
 _MAY_ASK = ("may_start", "turns_left", "budget_left")
+_MAY_CALL = ("may_start", "tool_budget_left")
+_MAY_CLOSE = ("may_start", "limit_met", "closing_call_left")
 
 RUN = Definition(
     name="run",
@@ -115,6 +133,7 @@ RUN = Definition(
     groups={"live": LIVE, "working": WORKING},
     guards={
         **{guard.__name__: guard for guard in (may_start, turns_left, budget_left, tool_budget_left)},
+        **{guard.__name__: guard for guard in (closing_call_left, limit_met)},
         **{guard.__name__: guard for guard in (idle, no_tools, no_lookup_open, effects_unknown, resumable)},
         "by_finish": _stopped_by("finish", "stop"),
         "by_pause": _stopped_by("pause"),
@@ -125,9 +144,12 @@ RUN = Definition(
         "by_failure": _stopped_by("fail", "owner_lost", "escalate"),
     },
     rows=[
-        Row("start_model", WORKING[:2], "calling_model", guards=_MAY_ASK, by=_AGENT, path="normal"),
-        Row("start_model", "running_tools", guards=_MAY_ASK, by=_AGENT),
-        Row("start_tool", WORKING, "running_tools", guards=("may_start", "tool_budget_left"), by=_AGENT, path="normal"),
+        Row("start_model", WORKING[:2], "calling_model", guards=_MAY_ASK, unless="limit_met", by=_AGENT, path="normal"),
+        Row("start_model", "running_tools", guards=_MAY_ASK, unless="limit_met", by=_AGENT),
+        Row("start_tool", WORKING, "running_tools", guards=_MAY_CALL, unless="limit_met", by=_AGENT, path="normal"),
+        Row("meet_limit", WORKING, guards="closing_call_left", unless="limit_met", by=_RUNTIME),
+        Row("start_closing_call", WORKING[:2], "calling_model", guards=_MAY_CLOSE, by=_AGENT),
+        Row("start_closing_call", "running_tools", guards=_MAY_CLOSE, by=_AGENT),
         Row("step_ended", _BUSY, "ready", guards="idle", by=_RUNTIME, path="normal"),
         Row("step_ended", "running_tools", "calling_model", guards="no_tools", by=_RUNTIME),
         Row("step_ended", (*_BUSY, "reconciling", "draining", "stopping"), by=_RUNTIME),
@@ -168,7 +190,8 @@ class RunMachine(Machine):
     """
 
     __slots__ = (
-        *("clock", "deadline", "lease_until", "limit_reached", "max_turns", "parent"),
+        *("clock", "deadline", "lease_until", "limit_reached", "max_turns", "parent", "signal"),
+        *("closing_call_left", "limit_met"),
         *("final", "lookups", "models", "stop_reason", "tools", "turns", "unknown"),
     )
     state_type = RunState
@@ -194,24 +217,33 @@ class RunMachine(Machine):
         """Given whether the step is a tool, this returns the budget's limit that leaves no room for it."""
         self.turns = self.models = self.tools = self.lookups = self.unknown = 0
         self.stop_reason: str | None = None
-        self.final = False
+        self.final = self.closing_call_left = self.limit_met = False
+        self.signal: Event | None = None
 
     def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
         edge = Machine.attempt(self, trigger, self, by)
         if edge is None:
             return None
         if trigger == "start_model":
-            self.models += 1
-            self._count_turn()
+            self._open_model()
         elif trigger == "start_tool":
             self.tools += 1
         elif trigger == "uncertain_effect":
             self.lookups += 1
         elif trigger in _REASONS or (trigger == "owner_lost" and self.stop_reason not in HARD_STOPS):
             self.stop_reason = trigger
+        elif trigger == "meet_limit":
+            self.limit_met = True
+        elif trigger == "start_closing_call":
+            self.closing_call_left = False
+            self._open_model()
         elif trigger == "resume":
             self.stop_reason = None
         return edge
+
+    def _open_model(self) -> None:
+        self.models += 1
+        self._count_turn()
 
     def _count_turn(self) -> None:
         self.turns += 1
@@ -219,7 +251,7 @@ class RunMachine(Machine):
             self.parent._count_turn()
 
     def set_facts(self, **facts: Any) -> None:
-        """Sets facts that no trigger keeps: `deadline`, `lease_until`, `final`, `unknown`, and a resumed run's."""
+        """Sets facts that no trigger keeps, such as `deadline`, `lease_until` and `unknown`, and a resumed run's."""
         for name, value in facts.items():
             setattr(self, name, value)
 

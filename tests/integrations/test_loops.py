@@ -160,6 +160,22 @@ def test_each_phase_offers_its_own_tools_and_triggers(module, schema):
     offers = [fsm.Run(phases=TILL, phase=phase).execute_sync(tools.offered, schemas) for phase in TILL.states]
     assert offers == [[look, schema(name="unlock", description="Opens.")], [pay], [look]]
     assert fsm.Run().execute_sync(tools.offered, schemas) == schemas
+    assert fsm.Run(max_turns=0, closing_answer=True).execute_sync(tools.offered, schemas) == []
+
+
+async def test_a_repeat_loop_is_told_of_the_limit_and_gets_its_closing_answer():
+    tools, results = openai.Tools({"look": lambda: "pending"}, reads={"look"}), []
+
+    async def loop():
+        await fsm.model(anyio.sleep)(0)
+        for _ in range(3):
+            await tools.run(message(("look", "{}")), results)
+        await fsm.model(anyio.sleep)(0)
+        return [result["content"] for result in results if result["role"] == "tool"]
+
+    run = fsm.Run(budget=fsm.Budget(repeats=2), closing_answer=True)
+    *answered, refused = await run.execute(loop)
+    assert (answered, run.outcome.limit) == (["pending"] * 2, "repeats") and "reached its limit" in refused
 
 
 async def test_a_triggers_tool_moves_the_phase_for_the_calls_after_it():

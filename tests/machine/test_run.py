@@ -26,10 +26,10 @@ ENDS = {*END_BY_REASON.values(), "effect_uncertain"}
 STATES = sorted(LIVE | ENDS | {"draining", "stopping", "closing"})
 FIRED_BY = {
     "pause": ("agent", "caller", "runtime"),
-    **dict.fromkeys(["start_model", "start_tool", "finish"], ("agent",)),
+    **dict.fromkeys(["start_model", "start_tool", "start_closing_call", "finish"], ("agent",)),
     **dict.fromkeys(["stop", "cancel"], ("agent", "caller")),
     **dict.fromkeys(["step_ended", "uncertain_effect", "reconciled", "escalate", "drained", "quiesced"], ("runtime",)),
-    **dict.fromkeys(["max_turns", "budget", "deadline", "fail", "owner_lost", "settle"], ("runtime",)),
+    **dict.fromkeys(["meet_limit", "max_turns", "budget", "deadline", "fail", "owner_lost", "settle"], ("runtime",)),
     "resume": ("caller",),
 }
 NOW = 10
@@ -41,6 +41,8 @@ BINARY_FACTS = {
     "lookups": (0, 1),
     "unknown": (0, 1),
     "final": (False, True),
+    "limit_met": (False, True),
+    "closing_call_left": (False, True),
 }
 FACTS = [dict(zip(BINARY_FACTS, values, strict=True)) for values in itertools.product(*BINARY_FACTS.values())]
 
@@ -49,6 +51,12 @@ def expected(trigger, run):
     """The next state, or something false for a refusal."""
     state, busy = run.state, run.models or run.tools
     match trigger:
+        case "start_model" | "start_tool" | "meet_limit" if run.limit_met:
+            return None
+        case "meet_limit":
+            return state in WORKING and run.closing_call_left and state
+        case "start_closing_call" if state in WORKING and run.deadline > NOW:
+            return run.limit_met and run.closing_call_left and (state if state == "running_tools" else "calling_model")
         case "start_model" if state in WORKING and run.deadline > NOW and run.max_turns > 0:
             return state if state == "running_tools" else "calling_model"
         case "start_tool" if state in WORKING and run.deadline > NOW:

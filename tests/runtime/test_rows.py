@@ -31,6 +31,7 @@ SCENES = [
     "read model end_model",
     "read stop end_read",
     "write decline",
+    *(f"{state} owe_answer use_turns" for state in LIVE[:3]),
     "compensated_write lose",
     "forgotten_write write",
     "read break_read",
@@ -270,6 +271,9 @@ class Stage:
 
     def cancel(self):
         self.run.cancel(resumable=True)
+
+    def owe_answer(self):
+        self.run._attempt.machine.set_facts(closing_call_left=True)
 
     def use_turns(self):
         self.call(self.think_for_ever)

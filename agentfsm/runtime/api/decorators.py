@@ -12,11 +12,12 @@ from agentfsm.concurrency.backends import Backend, async_backend, drive, running
 from agentfsm.concurrency.interrupts import interruptible
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.step import StepKind
+from agentfsm.runtime.api import repeats
 from agentfsm.runtime.api.callers import acting_as, is_unguarded, stray_step
 from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.limits import Duration, ThreadChoice
 from agentfsm.runtime.base.task import DetachedTask, Unguarded, current_task
-from agentfsm.runtime.steps.calls import Pending, perform
+from agentfsm.runtime.steps.calls import NewStep, Pending, perform
 from agentfsm.runtime.steps.spec import Spec, specify
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.identity import WriteTool, label_of
@@ -119,9 +120,13 @@ def _wrapper(spec: Spec, tool: WriteTool | None) -> Callable[..., Any]:
     def as_step(caller: DetachedTask, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> Any:
         attempt: Any = caller.attempt
         if tool is None:
-            return perform(partial(Step, spec, attempt.steps, caller, args, kwargs), attempt.steps, backend)
-        new_write = partial(Write, tool, attempt.ledger(), attempt.steps, caller, args, kwargs)
-        return perform(new_write, attempt.steps, backend)
+            new_step: NewStep = partial(Step, spec, attempt.steps, caller, args, kwargs)
+        else:
+            new_step = partial(Write, tool, attempt.ledger(), attempt.steps, caller, args, kwargs)
+        step = perform(new_step, attempt.steps, backend)
+        if attempt.budgeted and kind is not StepKind.MODEL and repeats.counts_repeats(caller):
+            return repeats.counted(step, repeats.identify(spec, args, kwargs), attempt)
+        return step
 
     def plain_call(caller: DetachedTask | None) -> AbstractContextManager[None]:
         if caller is None and not is_unguarded():

@@ -17,7 +17,7 @@ from agentfsm.machine.engine import TransitionRefused
 from agentfsm.machine.offer import Offer
 from agentfsm.machine.questions import Question
 from agentfsm.machine.records import Outcome, Record
-from agentfsm.machine.run import RunState
+from agentfsm.machine.run import Event, RunState
 from agentfsm.machine.validation import nearest
 from agentfsm.runtime.api.callers import bound_to
 from agentfsm.runtime.api.review import checked_store
@@ -49,6 +49,8 @@ class Limits(TypedDict, total=False):
     grace: Duration
     pause_after: Duration
     budget: Budget | None
+    closing_answer: bool
+    signal: Event | None
     phases: Definition | None
     phase: Name | None
     thread: ThreadChoice
@@ -70,6 +72,8 @@ class Run:
         grace: Duration = 5,
         pause_after: Duration = None,
         budget: Budget | None = None,
+        closing_answer: bool = False,
+        signal: Event | None = None,
         store: Store | None = None,
         conversation: str | None = None,
         phases: Definition | None = None,
@@ -91,6 +95,10 @@ class Run:
         )
         if store not in (None, attempt.store) or conversation not in (None, attempt.conversation):
             raise ValueError("A run made inside another has its parent's store and conversation. Leave them out.")
+        if closing_answer:
+            attempt.machine.set_facts(closing_call_left=True)
+        if signal is not None:
+            attempt.listen_to(_event(signal))
         if phases is not None:
             start = _first_phase(_instance("phases", phases, Definition), phase)
             attempt.keep_to(Phases(attempt, phases, start, attempt.store, attempt.conversation))
@@ -148,7 +156,7 @@ class Run:
         with attempt.lock:
             for phases in attempt.all_phases:
                 offer = phases.offer() if phases is attempt.phases else offer.within(phases.offer())
-        return offer
+            return offer.for_closing_answer() if attempt.steps.next_call_is_closing() else offer
 
     @property
     def remaining(self) -> float:
@@ -361,6 +369,12 @@ def _first_phase(phases: Definition, phase: Name | None) -> str | None:
     if phase is not None and name_of(phase) not in phases.states:
         raise ValueError(f"Machine {phases.name!r} has no phase {phase!r}.{nearest(phase, phases.states)}")
     return None if phase is None else str(name_of(phase))
+
+
+def _event(signal: Any) -> Event:
+    if isinstance(signal, type) or not callable(getattr(signal, "is_set", None)):
+        raise TypeError(f"signal must be an Event of threading, asyncio, trio or anyio, not {signal!r}.")
+    return cast(Event, signal)
 
 
 def _instance(name: str, value: Any, expected: type[T]) -> T:

@@ -15,11 +15,11 @@ from math import inf
 from typing import Any, Protocol
 
 from agentfsm.concurrency.backends import Backend
-from agentfsm.concurrency.clock import Clock, Timer
+from agentfsm.concurrency.clock import SYSTEM_CLOCK, Clock, Timer
 from agentfsm.concurrency.lock import RunLock, Signal
 from agentfsm.machine.definition import Actor
 from agentfsm.machine.effects import Effect
-from agentfsm.machine.run import RunMachine
+from agentfsm.machine.run import Event, RunMachine
 from agentfsm.machine.text import printable
 from agentfsm.runtime.base.journal import Journal, Listener, log
 from agentfsm.runtime.base.limits import Budget, Meter, ThreadChoice
@@ -28,6 +28,8 @@ from agentfsm.runtime.base.places import Places
 from agentfsm.store.protocol import Spending
 
 _RUNTIME = Actor.RUNTIME
+_SIGNAL_POLL = 0.01
+"""Seconds between looks at a run's `signal`. Asking is all that the four kinds of event have in common."""
 
 
 class Straggler(Protocol):
@@ -57,6 +59,8 @@ class AttemptCore(ABC):
     stragglers: tuple[Straggler, ...] = ()
     hints: tuple[str, ...] = ()
     began_at = 0.0
+    _signalled: tuple[AttemptCore, ...] = ()
+    """This run and those around it, as far as they have a `signal`, the outermost first."""
     _deadline_timer: Timer | None = None
     # Only a root's are used.
     steps_called = 0
@@ -89,7 +93,7 @@ class AttemptCore(ABC):
         self.places: Places = Places(thread, parent.places if parent else None)
         self.meter = Meter()
         if parent is not None:
-            self.budgeted, self.all_phases = parent.budgeted, parent.all_phases
+            self.budgeted, self.all_phases, self._signalled = parent.budgeted, parent.all_phases, parent._signalled
         if budget is not None:
             self.budget, self.budgeted = budget, (self, *self.budgeted)
         self.ended = Signal()
@@ -119,6 +123,10 @@ class AttemptCore(ABC):
     @abstractmethod
     def revise_outcome(self) -> None:
         """Something has changed that an outcome shows, perhaps after the end."""
+
+    def listen_to(self, signal: Event) -> None:
+        self.machine.set_facts(signal=signal)
+        self._signalled += (self,)
 
     def keep_to(self, phases: Phases) -> None:
         self.phases, self.all_phases = phases, (phases, *self.all_phases)
@@ -174,8 +182,19 @@ class AttemptCore(ABC):
             self.limit = limit
             self.on_drain()
 
+    def meet_limit(self, limit: str | None) -> None:
+        """The run goes on for its closing answer, if it has that left. `limit` is `None` for `max_turns`."""
+        if self.fire("meet_limit"):
+            self.limit = limit
+
+    def stop_at_limit(self, limit: str | None) -> None:
+        self.stop_gracefully("budget" if limit else "max_turns", limit)
+
     def cancel(self, cause: Any = None, resumable: bool = False) -> None:
         self.notice_deadline()
+        self._cancel(cause, resumable)
+
+    def _cancel(self, cause: Any, resumable: bool) -> None:
         if self.fire("cancel", Actor.CALLER):
             self.cause = cause
             self.machine.set_facts(final=not resumable)
@@ -204,11 +223,15 @@ class AttemptCore(ABC):
         self.error = self.error or error
 
     def notice_deadline(self) -> None:
+        """And a `signal` that has been set."""
         now = self.clock.now()
         if now >= self.machine.deadline:  # No ancestor's deadline is earlier.
             for attempt in reversed(self.self_and_ancestors):
                 if now >= attempt.machine.deadline:
                     attempt.stop_hard("deadline")
+        for attempt in self._signalled:
+            if (signal := attempt.machine.signal) is not None and signal.is_set():
+                attempt._cancel(signal, resumable=False)
 
     # What the outcome will say
 
@@ -263,6 +286,14 @@ class AttemptCore(ABC):
         self.machine.set_facts(deadline=min(now + seconds, outer))
         if now + seconds < outer:
             self._deadline_timer = self.call_at(now + seconds, self.notice_deadline)
+        if self.machine.signal is not None:
+            self._poll_signal()
+
+    def _poll_signal(self) -> None:
+        """In real time, since whoever sets the signal knows of no virtual clock."""
+        self.notice_deadline()
+        if self.unwinding is None:
+            SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + _SIGNAL_POLL, partial(self.lock.post, self._poll_signal))
 
     def stop_clock(self) -> None:
         if self._deadline_timer is not None:

@@ -79,6 +79,10 @@ class ToolNotAllowed(StepError):
     """The run's phase doesn't allow this tool, so it was not called."""
 
 
+class LimitMet(ToolNotAllowed):
+    """The run is at a limit, and goes on only for its closing answer."""
+
+
 class NotApproved(NotApplied):
     """A write was refused its approval, so it was not sent."""
 

@@ -61,6 +61,8 @@ class Budget:
     tool_calls: int | None = None
     tokens: int | None = None
     cost: float | None = None
+    repeats: int | None = None
+    """How many times in a row an agent may get the same result from the same tool call."""
     price: Callable[[Usage], float] | None = None
     """The cost of a model call whose usage has tokens but no cost."""
     on_limit: Literal["raise", "stop"] = "raise"
@@ -71,6 +73,8 @@ class Budget:
         count("tool_calls", self.tool_calls)
         count("tokens", self.tokens)
         amount("cost", self.cost)
+        if count("repeats", self.repeats) < 2:
+            raise ValueError(f"repeats must be 2 or more, as one call repeats nothing, not {self.repeats!r}.")
         if self.price is not None and not callable(self.price):
             raise TypeError(f"price must be a function from a call's Usage to its cost, not {self.price!r}.")
         if self.on_limit not in ("raise", "stop"):
@@ -84,6 +88,8 @@ class Budget:
             return "cost"
         if tool and self.tool_calls is not None and meter.tool_calls >= self.tool_calls:
             return "tool_calls"
+        if self.repeats is not None and meter.longest_streak >= self.repeats:
+            return "repeats"
         if self.time is not None and meter.worked(now) >= seconds("time", self.time):
             return "time"
         return None
@@ -113,9 +119,21 @@ class Meter:
     usage = NO_USAGE
     earlier_seconds = 0.0
     working_since = inf
+    longest_streak = 0
+    _streak = 0
+    _last_exchange = ""
 
     def count_tool_call(self) -> None:
         self.tool_calls += 1
+
+    def extend_streak(self, exchange: str) -> int:
+        """How many times in a row the run's own agent has now made this call and got this result."""
+        self._streak = self._streak + 1 if exchange == self._last_exchange else 1
+        self._last_exchange = exchange
+        return self._streak
+
+    def note_streak(self, streak: int) -> None:
+        self.longest_streak = max(self.longest_streak, streak)
 
     def restore(self, spent: Spending) -> None:
         """Goes on from what the run's earlier attempts have spent."""

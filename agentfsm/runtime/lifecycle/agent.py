@@ -12,6 +12,7 @@ from agentfsm.concurrency.backends import Backend, Scope
 from agentfsm.machine.definition import Actor
 from agentfsm.machine.run import GRACEFUL_STOPS
 from agentfsm.runtime.base.core import AttemptCore
+from agentfsm.runtime.base.errors import LimitMet
 from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.task import DetachedTask, Receipt
 from agentfsm.runtime.steps.drain import Waiter
@@ -80,12 +81,16 @@ class Agent(DetachedTask):
         if error is None and not self.abandoned:
             attempt.notice_deadline()
             self.finished = not self.refused and not attempt.unwinding
+            if attempt.machine.limit_met:
+                attempt.stop_at_limit(attempt.limit)
             attempt.stop_hard("finish", Actor.AGENT)
         elif isinstance(error, KeyboardInterrupt):
             attempt.stop_for(error)
         elif error is None or attempt.unwinding or (self.refused and attempt.machine.stop_reason is not None):
             if isinstance(error, Exception):
                 attempt.keep_error(error)
+        elif attempt.machine.limit_met and _is_only(LimitMet, error):
+            attempt.stop_at_limit(attempt.limit)
         elif self._trigger_for is not None and (trigger := self._trigger_for(error)):
             _stop_as(attempt, trigger, error)
         elif self.backend is not None and self.backend.is_cancel(error):  # Its event loop is shutting down.
@@ -93,6 +98,11 @@ class Agent(DetachedTask):
         else:
             attempt.fail(error)
         attempt.advance()
+
+
+def _is_only(kind: type[Exception], error: BaseException) -> bool:
+    """A task group wraps what its tasks raise."""
+    return BaseExceptionGroup("", [error]).split(kind)[1] is None
 
 
 def _stop_as(attempt: AttemptCore, trigger: str, error: BaseException) -> None:

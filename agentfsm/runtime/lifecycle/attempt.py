@@ -173,6 +173,8 @@ class Attempt(AttemptCore):
         waits = THREAD if child.places.caller.is_loop else child.places.caller
         if not caller.interrupted and (change := self.steps.obstacle(caller, waits, model=False)):
             change.then(partial(self.lock.post, child._launch))
+        elif not caller.interrupted and (refusal := self.steps.limit_refusal(agent.name)):
+            child.fail(refusal)
         else:
             child._inherit_stop()
         return False
@@ -320,6 +322,7 @@ class Attempt(AttemptCore):
                 usage=self.meter.usage,
                 seconds=self._ended_at - self.began_at,
                 resumable=resumable,
+                resumes_from=None if session is None else session.resumes_from,
                 stored=session is None or session.stored,
                 hints=self.hints,
                 history=self._history,

@@ -72,6 +72,8 @@ async def result_of(attempt: Attempt, backend: Backend) -> Any:
         raise attempt.error
     if state is RunState.COMPLETED:
         return attempt.answer()
+    if state in (RunState.MAX_TURNS, RunState.OVER_BUDGET) and attempt.machine.limit_met and agent and agent.finished:
+        return agent.result
     if state is RunState.OVER_BUDGET and attempt.budget is not None and attempt.budget.on_limit == "stop":
         models = (step for step in reversed(attempt.steps.all) if step.spec.kind is StepKind.MODEL)
         return next((step.result for step in models if step.error is None and step.result is not None), None)
@@ -80,7 +82,8 @@ async def result_of(attempt: Attempt, backend: Backend) -> Any:
     with attempt.lock:
         outcome = attempt.outcome()
     doubts = (step.error for step in outcome.steps if step.status is StepStatus.EFFECT_UNCERTAIN and step.error)
-    raise STOPPED_IN.get(state, RunStopped)(outcome) from attempt.error or next(doubts, None)
+    cause = outcome.cause if state is RunState.CANCELLED and isinstance(outcome.cause, BaseException) else None
+    raise STOPPED_IN.get(state, RunStopped)(outcome) from cause or attempt.error or next(doubts, None)
 
 
 def _pass_on_receipts(attempt: Attempt, *, delivered: bool) -> None:

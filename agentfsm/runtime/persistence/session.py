@@ -16,7 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from attrs import evolve
 
@@ -56,6 +56,7 @@ class StoreSession:
     _learned: tuple[str, ...] = ()
     _known_earlier: Sequence[str] = ()
     """The keys of the writes that the restored checkpoint takes account of."""
+    _has_checkpoint = False
     _with_ending: Action | None = None
     _row: StoredRun | None = None
     _worker: StoreWorker | None = None
@@ -90,6 +91,10 @@ class StoreSession:
     def is_shared(self) -> bool:
         """Whether runs are stored, with leases, so that an effect's holder can be found to have gone silent."""
         return self._worker is not None
+
+    @property
+    def resumes_from(self) -> Literal["checkpoint", "top"] | None:
+        return None if not self.resumable else "checkpoint" if self._has_checkpoint else "top"
 
     def now(self) -> float:
         return self._root.clock.now()
@@ -188,6 +193,8 @@ class StoreSession:
             # Without a conversation, a store that keeps no runs is about to forget these writes anyway.
             if known and self._root.machine.state is RunState.COMPLETED and (self._worker or self.conversation):
                 operations.complete(tx, self.timeline_id, known)
+            if self._worker is not None and self._root.machine.state is not RunState.COMPLETED:
+                self._has_checkpoint = tx.checkpoint(self.run_id) is not None
             return True
 
         def closed(done: bool | None, error: Exception | None) -> None:

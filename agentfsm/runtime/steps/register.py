@@ -16,6 +16,7 @@ from agentfsm.machine.definition import Actor
 from agentfsm.machine.run import RunState, turns_left
 from agentfsm.machine.step import StepKind, StepStatus
 from agentfsm.runtime.base.core import AttemptCore
+from agentfsm.runtime.base.errors import LimitMet
 from agentfsm.runtime.base.task import DetachedTask, Errand
 from agentfsm.runtime.steps.drain import Drain, Waiter
 from agentfsm.runtime.steps.step import Step
@@ -96,7 +97,7 @@ class StepRegister:
         if attempt.budgeted:
             for each in self.self_and_ancestors:
                 each._fail_if_uncounted()
-        if not attempt.fire("start_model" if model else "start_tool", _AGENT):
+        if not attempt.fire("start_model" if model else "start_tool", _AGENT) and not self._start_closing_call(step):
             return self._hold_back(step)
         self.open[step] = None
         caller.adopt(step)
@@ -121,7 +122,7 @@ class StepRegister:
     def _hold_back(self, step: Step) -> Signal | None:
         change = self.obstacle(step.parent, step.caller_backend, model=step.spec.kind is _MODEL)
         if change is None:
-            step.skip()
+            step.skip(self.limit_refusal(step.name))
         elif step.caller_backend.blocks_a_loop and any(each.needs_a_loop for each in self.all_open()):
             step.skip(step.would_block())
         return None if step.closed else change
@@ -136,24 +137,59 @@ class StepRegister:
             waits_for_itself = any(isinstance(task, Errand) and task.parent is None for task in caller.lineage())
             return None if waits_for_itself else attempt.lock.next_change()
         limited, limit = self._limit_reached(model=model)
-        if limited is None:
+        if limited is None or (model and self._may_close(caller)):
             attempt.renew_lease()
             return attempt.lock.next_change()
+        limited.attempt.meet_limit(limit)
+        if limited.owes_closing_answer:
+            return None
         # Steps that were admitted within the limit get to start.
         if not backend.blocks_a_loop and any(step.machine.state is StepStatus.PENDING for step in limited.all_open()):
             return attempt.lock.next_change()
-        limited.attempt.stop_gracefully("budget" if limit else "max_turns", limit)
+        limited.attempt.stop_at_limit(limit)
         return None
 
     def _limit_reached(self, *, model: bool) -> tuple[StepRegister | None, str | None]:
         """The outermost run that has no room for the step, with its budget's limit unless that is `max_turns`."""
         over_budget, limit = self.attempt.budget_reached(not model) or (None, None)
         for each in reversed(self.self_and_ancestors):
+            if each is self and self.attempt.machine.limit_met:
+                return self, self.attempt.limit
             if model and not turns_left(each.attempt.machine):
                 return each, None
             if each.attempt is over_budget:
                 return each, limit
         return None, None
+
+    # The closing answer
+
+    @property
+    def owes_closing_answer(self) -> bool:
+        machine = self.attempt.machine
+        return machine.limit_met and machine.closing_call_left and machine.stop_reason is None
+
+    def next_call_is_closing(self) -> bool:
+        return self.attempt.machine.closing_call_left and self._limit_reached(model=True)[0] is self
+
+    def _may_close(self, caller: DetachedTask) -> bool:
+        """Only the agent's own model call can give its answer, and not one that a tool makes."""
+        return not isinstance(caller, Step) and self.next_call_is_closing()
+
+    def _start_closing_call(self, step: Step) -> bool:
+        if step.spec.kind is not _MODEL or not self._may_close(step.parent):
+            return False
+        self.attempt.meet_limit(self._limit_reached(model=True)[1])
+        return self.attempt.fire("start_closing_call", _AGENT)
+
+    def limit_refusal(self, name: str) -> LimitMet | None:
+        """For a step or a child run that was not admitted: an ordinary error, if a closing answer is to follow."""
+        if self.attempt.machine.stop_reason is not None or not any(
+            each.owes_closing_answer for each in self.self_and_ancestors
+        ):
+            return None
+        return LimitMet(f"{name} was not called: the run has reached its limit. Answer with what you have.")
+
+    # Children
 
     def add_child(self, child: StepRegister) -> None:
         self.children += (child,)

@@ -42,6 +42,13 @@ class Offers:
         assert (first.body["tools"], _system(first)) == (second.body["tools"], _system(second))
         assert "The customer asks for a person." in str(serving.body["tools"])
 
+    async def test_a_closing_answer_is_offered_no_tools(self, chat: Chat, model: ScriptedModel) -> None:
+        chat.needs("offers")
+        chat.build([FIND, FIND, "It has shipped."])
+        run = chat.run(budget=fsm.Budget(repeats=2), closing_answer=True)
+        assert await chat.say(run) == "It has shipped." and run.state == "over_budget"
+        assert model.requests[-1].tools == [] and "reached its limit" in _system(model.requests[-1])
+
     async def test_the_model_fires_a_trigger(self, chat: Chat, model: ScriptedModel, phased: fsm.Run) -> None:
         chat.build([FIND, ESCALATE, "A person will call."])
         await chat.say(phased)
