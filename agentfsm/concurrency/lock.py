@@ -80,6 +80,11 @@ class RunLock:
                 self._depth -= 1
                 self._lock.release()
 
+    @property
+    def is_nested(self) -> bool:
+        """Ask under the lock: whether its holder had it already, as an observer has, and so must not wait."""
+        return self._depth > 1
+
     def next_change(self) -> Signal:
         """A signal for the next transition. Get it under the lock, where you tested what you are waiting for."""
         if self._change is None:

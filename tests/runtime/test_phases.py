@@ -173,3 +173,19 @@ def test_facts_are_not_given_in_two_ways():
     phases = fsm.Definition(name="p", states=["a", "b"], initial="a", final="b", rows=[fsm.Row("go", "a", "b")])
     with pytest.raises(TypeError, match="not both"):
         fsm.Run(phases=phases).fire("go", object(), cents=1)
+
+
+async def test_an_observer_may_fire_a_trigger(store, refund, bank):
+    class Decider(fsm.Observer):
+        def recorded(self, record, step):
+            if record.trigger == "succeed" and step.name == "echo":
+                run.fire("decide", cents=1)
+
+    async def agent():
+        await echo()
+        await refund()
+
+    run = fsm.Run(phases=SUPPORT, store=store, deadline=20)
+    run.observe(Decider())
+    await run.execute(agent)
+    assert (run.phase, bank.applied) == ("refunding", ["refund"])

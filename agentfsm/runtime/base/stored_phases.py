@@ -177,7 +177,7 @@ class StoredPhases(ABC):
         """A hard stop ends the wait. The run's last commit then stores what is left."""
         while True:
             with self._attempt.lock:
-                if not holds() or self._attempt.unwinding:
+                if not holds() or self._attempt.unwinding or self._attempt.lock.is_nested:
                     return
                 change = self._attempt.lock.next_change()
             await backend.wait(change)
