@@ -1,9 +1,14 @@
-"""The MCP tools of Pydantic AI and LangChain, whose sessions the guard is never given."""
+"""Each framework's own MCP tools."""
 
-from contextlib import asynccontextmanager
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import pytest
+from agents.mcp import MCPServerStdio
+from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
 from langchain.mcp import MCPAdapter
+from mcp import StdioServerParameters
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic_ai.mcp import MCPToolset
@@ -13,7 +18,7 @@ from agentfsm.integrations import mcp
 from agentfsm.testing.conformance.chat import steps
 from agentfsm.testing.conformance.shop import REFUND
 from examples.loopback import Call
-from tests.integrations.adapters import langchain, pydantic_ai
+from tests.integrations.adapters import google_adk, langchain, openai_agents, pydantic_ai
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is in beta")
 
@@ -79,3 +84,28 @@ async def test_a_servers_error_leaves_a_declared_write_uncertain(agent, keys):
     with pytest.raises(fsm.EffectUncertain):
         await say(agent, [TOO_MUCH, TOO_MUCH], fsm.Run(), writes={"refund"})
     assert len(keys) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*EXPERIMENTAL")
+@pytest.mark.parametrize("framework", ["openai_agents", "google_adk"])
+async def test_an_error_that_a_framework_takes_for_output_reaches_the_model_as_alone(framework, model, payments):
+    command = {"command": sys.executable, "args": [str(Path(__file__).with_name("mcp_server.py")), payments.url]}
+    told = []
+    async with AsyncExitStack() as stack:
+        if framework == "openai_agents":
+            server = await stack.enter_async_context(MCPServerStdio(command, client_session_timeout_seconds=30))
+        else:
+            params = StdioConnectionParams(server_params=StdioServerParameters(**command), timeout=30)
+            server = McpToolset(connection_params=params)
+        for guarded in (False, True):
+            if framework == "openai_agents":
+                agent = openai_agents.Agent(model, [], stream=False, guarded=guarded)
+                agent.agent.mcp_servers = [server]
+            else:
+                agent = google_adk.Agent(model, [server], stream=False, guarded=guarded)
+            stack.push_async_callback(agent.aclose)
+            model.play([REFUND, "Sorry."])
+            payments.fail_next("decline")
+            assert await (fsm.Run().execute(agent.turn, "Go.") if guarded else agent.turn("Go.")) == "Sorry."
+            told.append(model.requests[-1].history[-1].text)
+    assert told[0] == told[1] and "402" in told[0]

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import operator
+from contextlib import aclosing
 from typing import Annotated
 
 import pytest
@@ -184,6 +185,21 @@ async def test_a_saver_that_the_agent_opens_and_closes_is_mended_in_time(chat, p
     payments.landed.then(run.cancel)
     await chat.stopped(run)
     assert "re_1" in dict(await chat.next_turn())["refund"]
+
+
+async def test_a_stream_that_was_left_does_not_overwrite_what_a_later_call_has_done(chat, payments):
+    async def look_then_go_on():
+        async with aclosing(chat.agent.agent.astream(ASK, chat.agent.config, interrupt_before=["tools"])) as updates:
+            while "__interrupt__" not in await anext(updates):
+                pass
+        await chat.agent.agent.ainvoke(None, chat.agent.config)
+
+    chat.use([REFUND])
+    payments.fail_next("lose_reply")
+    with pytest.raises(fsm.EffectUncertain) as stopped:
+        await chat.run().execute(look_then_go_on)
+    assert "may have happened" in dict(await chat.saved())["refund"]
+    assert "may have happened" in stopped.value.outcome.history[-1].text
 
 
 async def test_a_resume_asks_again_for_a_reply_that_was_cut_off(chat, model):

@@ -318,7 +318,7 @@ async def chat(request, url, model, payments):
 
             async def connect(trusted):
                 agent = agents.Agent("Shop", model=chat.agent.model, mcp_servers=[server])
-                chat.agent.agent = guard_agent(agent, trusted=[server] * trusted)
+                chat.agent.agent = guard_agent(agent, trusted=[server] * trusted, writes={"refund"})
 
             chat.connect = connect
             chat.build([])

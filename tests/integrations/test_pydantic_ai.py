@@ -199,6 +199,28 @@ async def test_the_lines_that_keep_a_history_survive_a_run_that_never_starts(cha
     assert "1999" in dict(chat.results())["find_order"]
 
 
+async def test_the_outcome_has_the_history_of_the_agents_latest_call(chat, payments):
+    async def twice():
+        with suppress(pydantic_ai.ModelHTTPError):
+            await chat.agent.turn("Hello.")
+        await chat.agent.turn(PROMPT)
+
+    chat.use([Reply("Down.", status=500), REFUND])
+    payments.fail_next("lose_reply")
+    with pytest.raises(fsm.EffectUncertain) as stopped:
+        await chat.run().execute(twice)
+    assert "may have happened" in stopped.value.outcome.history[-1].parts[0].content
+
+
+@plain_only
+async def test_a_twin_is_known_though_its_deps_hold_a_client(chat, payments):
+    async def refund(ctx: RunContext[Shop], order_id: str, cents: int) -> dict:
+        return await ctx.deps.tools["refund"](order_id, cents)
+
+    chat.use([[REFUND, REFUND], "Refunded."], [refund])
+    assert await chat.turn(deps=chat.shop) == "Refunded." and len(payments.refunds) == 1
+
+
 async def test_a_stopped_conversation_can_be_stored(chat, payments):
     agent, store = chat.use([REFUND, "Hello."]), InMemoryConversationStore()
     payments.fail_next("lose_reply")

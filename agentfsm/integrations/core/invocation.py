@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from agentfsm import StepStatus, ToolNotAllowed
+from agentfsm import Run, StepStatus, ToolNotAllowed
 from agentfsm.extension import RunControl, StepView, active_step
 from agentfsm.integrations.core.calls import Call
 from agentfsm.integrations.core.history import Asked, History
 from agentfsm.integrations.core.policy import Policy
 from agentfsm.integrations.core.results import CUT_OFF, MAY_HAVE_HAPPENED, NEVER_STARTED, UNCHECKED, Result
 
+_HISTORY = "outcome.history"
+
+_CLAIMS: WeakKeyDictionary[Run, dict[Hashable, object]] = WeakKeyDictionary()
+"""Each run's histories, with the token of the invocation that has last begun on each."""
+
 
 class Invocation:
-    """Make it in a run. `trigger_for` gives the stop that one of the framework's own errors stands for, if any."""
+    """Make it in a run. `trigger_for` gives the stop that one of the framework's own errors stands for, if any.
 
-    def __init__(self, policy: Policy, trigger_for: Callable[[BaseException], str | None]) -> None:
+    It is `nested` if another agent has called it, as it always is inside a step. Its history is then not the outcome's.
+    """
+
+    def __init__(
+        self, policy: Policy, trigger_for: Callable[[BaseException], str | None], *, nested: bool = False
+    ) -> None:
         self.policy = policy
         self.run = policy.run()
-        self.is_outermost = active_step() is None
+        self._is_nested = nested or active_step() is not None
+        self._token = object()
         self._control = RunControl(self.run)
         self._control.translate_errors(trigger_for)
         self._calls: list[Call] = []
@@ -31,7 +43,7 @@ class Invocation:
         self._checked: set[Call] = set()
         self._reply = object()
         self._model_step: StepView | None = None
-        self.keep_history(None)
+        self.start()
 
     @property
     def is_stopping(self) -> bool:
@@ -149,7 +161,21 @@ class Invocation:
                 if task is not None:
                     await asyncio.wait([task])
 
+    # Histories. An earlier invocation of the run may be mended late, and must not overwrite a later one's news.
+
+    def start(self) -> None:
+        """Call it again if the same object serves the agent's next call."""
+        if not self._is_nested:
+            self.claim(_HISTORY)
+            self._control.keep_history(None)
+
     def keep_history(self, messages: list[Any] | None) -> None:
-        """For the outcome. That of an agent inside a tool is not the conversation's."""
-        if self.is_outermost:
+        """For the outcome."""
+        if self.holds(_HISTORY):
             self._control.keep_history(messages)
+
+    def claim(self, history: Hashable) -> None:
+        _CLAIMS.setdefault(self.run, {})[history] = self._token
+
+    def holds(self, history: Hashable) -> bool:
+        return _CLAIMS.get(self.run, {}).get(history) is self._token

@@ -24,28 +24,39 @@ def mcp_tool(tool: Any, call: Call, is_write: bool) -> Any:
     from agentfsm.integrations import mcp  # ADK works without the MCP package.
 
     sent = False
+    failure: mcp.ToolFailed | None = None
+    output: Any = None
 
     async def send(request: Callable[[Any], Any], arguments: Any, meta: Any) -> Any:
-        nonlocal sent
+        nonlocal sent, failure
         if is_write:
             mcp.check_arguments(tool.name, tool.raw_mcp_tool.input_schema, arguments)
             meta = mcp.with_key({"meta": meta})["meta"]
         sent = True
-        return await mcp.answer_of(request(meta))
+        try:
+            return await mcp.answer_of(request(meta))
+        except mcp.ToolFailed as error:  # The step ends in it, once ADK has worded it for the model.
+            failure = error
+            return error.result
 
     async def connect_and_send(run: Callable[[], Any]) -> Any:
+        nonlocal failure, output
         try:
-            return await run()
+            failure = None
+            output = await run()
         except Exception as error:
             if sent or isinstance(error, NotApplied):
                 raise
             raise NotApplied(f"{tool.name} was not called: {error}") from error
+        if failure is not None:
+            raise failure
+        return output
 
     async def step(run: Callable[[], Any], arguments: Any) -> Any:
         try:
             return await call.run(lambda: connect_and_send(run), arguments, origin=private.mcp_address(tool))
         except ORDINARY_ERRORS as error:
-            return as_response(Result.of_error(error))
+            return output if error is failure else as_response(Result.of_error(error))
 
     return private.mcp_copy(tool, around_all=step, around_send=send)
 

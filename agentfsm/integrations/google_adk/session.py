@@ -61,7 +61,7 @@ class Session(Invocation):
         """An invocation that goes on after a pause has its old id. A call that it runs again is no twin of itself."""
         self._invocations.add(context.invocation_id)
         self._replies = {key: reply for key, reply in self._replies.items() if key[0] != context.invocation_id}
-        self.keep_history(None)
+        self.start()
 
     def asking(self, context: InvocationContext, task_agents: Iterable[str]) -> Reply:
         self._task_agents.update(task_agents)

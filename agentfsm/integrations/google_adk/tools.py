@@ -74,11 +74,13 @@ def _refuse_hidden_retries(tool: private.NodeTool) -> None:
 
 def tool_names(agent: Any) -> Iterator[str]:
     """Of an agent or a workflow and all below it, as far as they are known without asking a toolset."""
-    for node in private.nodes_in(agent):
-        tools = getattr(node, "tools", ())
-        yield from (getattr(tool, "name", None) or function_name(tool) for tool in tools)
-        for below in (*getattr(node, "sub_agents", ()), *(tool.agent for tool in tools if isinstance(tool, AgentTool))):
-            yield from tool_names(below)
+    agents = [agent]
+    for each in agents:
+        for node in private.nodes_in(each):
+            tools = getattr(node, "tools", ())
+            yield from (getattr(tool, "name", None) or function_name(tool) for tool in tools)
+            below = (*getattr(node, "sub_agents", ()), *(tool.agent for tool in tools if isinstance(tool, AgentTool)))
+            agents += [new for new in below if not any(new is known for known in agents)]
 
 
 def changes_nothing_itself(tool: BaseTool) -> bool:

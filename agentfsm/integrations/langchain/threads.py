@@ -6,21 +6,20 @@ The checkpoint is mended as the graph's call ends, while its saver is sure to be
 from __future__ import annotations
 
 from asyncio import Event
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-from uuid import NAMESPACE_OID, uuid4, uuid5
+from uuid import uuid4
 
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError, ParentCommand
-from langgraph.types import Command
 
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED, Invocation, Policy, Result
-from agentfsm.integrations.langchain.messages import answers, last_reply, message_in, messages_of, parts, tool_message
-from agentfsm.integrations.langchain.private import CHECKPOINTER, NO_TASK
+from agentfsm.integrations.langchain.checkpoints import Addition, Checkpoints
+from agentfsm.integrations.langchain.messages import answers, last_reply, message_in, messages_of, tool_message
 
 NO_RECORD = Result("There is no record of what became of this call. It may have happened.", True)
 UNREADABLE = Result("This call was not made, because its arguments are not valid JSON.", True)
@@ -33,9 +32,6 @@ _TRIGGERS = {
 }
 _ORDINARY_ENDS = (StopIteration, StopAsyncIteration, GeneratorExit, GraphInterrupt, ParentCommand)
 
-_Writes = dict[str, list[tuple[str, Any]]]
-"""What to store with a checkpoint, by the id of its task."""
-
 
 class Thread(Invocation):
     """What one call of a graph knows of its messages. `config` is that of one of its nodes."""
@@ -44,13 +40,9 @@ class Thread(Invocation):
         """`appends` says that the graph's state has `messages`, with a reducer."""
         super().__init__(policy, lambda error: _TRIGGERS.get(type(error)))
         self._appends = appends
-        self._saver: BaseCheckpointSaver[Any] | None = None
-        self._config: RunnableConfig = {}
-        where = (config or {}).get("configurable", {})
-        if isinstance(where.get(CHECKPOINTER), BaseCheckpointSaver):
-            graph = where["checkpoint_ns"].rpartition("|")[0]
-            self._saver = where[CHECKPOINTER]
-            self._config = {"configurable": {"thread_id": where["thread_id"], "checkpoint_ns": graph}}
+        self._checkpoints = Checkpoints.of(config)
+        if self._checkpoints is not None:
+            self.claim(self._checkpoints.key)
         self._messages: Sequence[Any] = ()
         """The latest that a model or a tool was given, with the model's reply."""
         self._state_at: tuple[str, Sequence[Any]] = ("", ())
@@ -121,10 +113,10 @@ class Thread(Invocation):
 
     async def kept(self, message: ToolMessage) -> Any:
         """All that a tool returned before a stop, given the message left for it. `None` if it hadn't finished."""
-        return _kept(await self._saver.aget_tuple(self._config) if self._saver else None, message)
+        return (self._checkpoints and await self._checkpoints.output_for(message)) or _if_success(message)
 
     def kept_sync(self, message: ToolMessage) -> Any:
-        return _kept(self._saver.get_tuple(self._config) if self._saver else None, message)
+        return (self._checkpoints and self._checkpoints.output_for_sync(message)) or _if_success(message)
 
     def _result(self, call: ToolCall) -> Result:
         if call["id"] in self._outputs:
@@ -174,65 +166,50 @@ class Thread(Invocation):
         return not is_whole and (self._is_cut_short or bool(self._raised))
 
     async def _mend(self) -> None:
-        saved = await self._saver.aget_tuple(self._config) if self._saver else None
-        for task, writes in self._writes(saved).items():
-            assert self._saver is not None and saved is not None
-            await self._saver.aput_writes(saved.config, writes, task)
+        self._tell_the_outcome()
+        if self._checkpoints is not None and self.holds(self._checkpoints.key):
+            await self._checkpoints.add(self._additions)
 
     def _mend_sync(self) -> None:
-        saved = self._saver.get_tuple(self._config) if self._saver else None
-        for task, writes in self._writes(saved).items():
-            assert self._saver is not None and saved is not None
-            self._saver.put_writes(saved.config, writes, task)
+        self._tell_the_outcome()
+        if self._checkpoints is not None and self.holds(self._checkpoints.key):
+            self._checkpoints.add_sync(self._additions)
 
-    def _writes(self, saved: CheckpointTuple | None) -> _Writes:
-        text = self.cut_off_text()
-        cut_off = [AIMessage(text, id=str(uuid4()))] if text else []
+    def _tell_the_outcome(self) -> None:
         if self._is_cut_short:
-            self.keep_history([*self.answered(self._messages), *cut_off])
-        if saved is None or self._mended_at not in (None, saved.checkpoint["id"]):
-            return {}
-        results, writes = self._results(saved)
-        added = [*results, *(cut_off if self._appends and self._mended_at is None else ())]
-        self._mended_at = saved.checkpoint["id"]
-        # Writes are stored by their position, and none is overwritten.
-        earlier = [(channel, value) for task, channel, value in saved.pending_writes or () if task == NO_TASK]
-        return {**writes, NO_TASK: [*earlier, ("messages", added)]} if added else {}
+            self.keep_history([*self.answered(self._messages), *self._cut_off_reply()])
 
-    def _results(self, saved: CheckpointTuple) -> tuple[list[ToolMessage], _Writes]:
-        """The messages that the checkpoint lacks, and what keeps finished calls from running again on a resume."""
+    def _cut_off_reply(self) -> list[AIMessage]:
+        return [AIMessage(text, id=str(uuid4()))] if (text := self.cut_off_text()) else []
+
+    def _additions(self, saved: CheckpointTuple) -> list[Addition]:
+        mended_at, self._mended_at = self._mended_at, saved.checkpoint["id"]
+        if mended_at is None:
+            return [*self._results(saved), *map(Addition, self._cut_off_reply() if self._appends else ())]
+        late = {id for id in self._doubts if self.result(id) is not MAY_HAVE_HAPPENED}
+        return [each for each in self._results(saved) if mended_at == self._mended_at and answers(each.message) in late]
+
+    def _results(self, saved: CheckpointTuple) -> Iterator[Addition]:
+        """Those that the checkpoint lacks."""
         checkpoint_id, messages = self._state_at
         tools_began = checkpoint_id == saved.checkpoint["id"]
         reply, after = last_reply(messages if tools_began else messages_of(saved.checkpoint["channel_values"]))
         if reply is None or not all(isinstance(message, ToolMessage) for message in after):
-            return [], {}
+            return
         told = {each.tool_call_id: each for each in after}
-        results, writes = [], _Writes()
         for call in reply.tool_calls:
             result, before = self._result(call), told.get(call["id"])
-            if self._mended_at is not None and (call["id"] not in self._doubts or result is MAY_HAVE_HAPPENED):
-                continue
             if before is not None and (result is NO_RECORD or before.status == "success" or not tools_began):
                 continue  # This call of the graph has no news of it.
-            if not self._is_cut_short and (
-                self._raised.get(call["id"]) or result is NO_RECORD or result is NEVER_STARTED
-            ):
+            is_open = self._raised.get(call["id"]) or result is NO_RECORD or result is NEVER_STARTED
+            if is_open and not self._is_cut_short:
                 continue  # The graph waits at an interrupt.
-            results.append(message := tool_message(reply, call, result))
             if result is MAY_HAVE_HAPPENED:
                 self._doubts.add(call["id"])
-            if not result.is_error:  # The rest of a command is for the graph to apply, if it is resumed.
-                commands = any(isinstance(each, Command) for each in parts(result.value))
-                writes[_keeper(message)] = [("agentfsm", result.value if commands else message)]
-        return results, writes
+            message = tool_message(reply, call, result)
+            yield Addition(message, None if result.is_error else result.value)
 
 
-def _keeper(message: ToolMessage) -> str:
-    """The id of no real task, so LangGraph leaves what is stored under it alone."""
-    return str(uuid5(NAMESPACE_OID, message.tool_call_id))
-
-
-def _kept(saved: CheckpointTuple | None, message: ToolMessage) -> Any:
-    writes = (saved and saved.pending_writes) or ()
-    shown = message if message.status == "success" else None  # `update_state` moves on to a new checkpoint.
-    return next((value for task, _, value in writes if task == _keeper(message)), shown)
+def _if_success(message: ToolMessage) -> ToolMessage | None:
+    """For when `update_state` has moved on to a new checkpoint."""
+    return message if message.status == "success" else None

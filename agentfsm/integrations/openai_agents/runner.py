@@ -77,13 +77,13 @@ def _guarded(agent: Agent[Any]) -> Any:
 class _RunnerCall:
     def __init__(self, given: Agent[Any], agent: Guarded, input: Any, options: dict[str, Any]) -> None:
         self._given, self._agent, self._guard = given, agent, agent._guard
-        self.turns = Turns(self._guard.policy, options.get("session"))
+        self._outermost = _GUARD.get() is None
+        self.turns = Turns(self._guard.policy, options.get("session"), nested=not self._outermost)
         if not isinstance(private.agent_of(input), Guarded | None):
             raise UserError("This RunState has the agent without its guard. Load it with the one that guard returned.")
         if running_backend() is None:
             raise UserError(_READ_INSIDE)
         self._run, self._loop = self.turns.run, asyncio.get_running_loop()
-        self._outermost = _GUARD.get() is None
         self._was_left_unread = False
         options["run_config"] = self._configured(options.get("run_config"))
         self._run.on_dispose(self._mend)

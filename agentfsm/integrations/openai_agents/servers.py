@@ -5,8 +5,7 @@ A server is changed in place, since the SDK knows it by identity. The changes ac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
@@ -15,6 +14,7 @@ from attrs import define
 
 from agentfsm.integrations import mcp
 from agentfsm.integrations.core import ORDINARY_ERRORS
+from agentfsm.integrations.core.seams import setting
 
 
 @define
@@ -27,22 +27,30 @@ class _Request:
 _REQUEST: ContextVar[_Request | None] = ContextVar("agentfsm.mcp_request", default=None)
 
 
-@contextmanager
-def request_to(server: Any, *, is_write: bool) -> Iterator[None]:
+class WordedFailure(mcp.ToolFailed):
+    """The server has answered with `isError`, and the SDK has made `output` of that for the model."""
+
+    def __init__(self, result: Any, output: Any) -> None:
+        super().__init__(result)
+        self.output = output
+
+
+async def request_to(server: Any, invoke: Callable[[], Awaitable[Any]], *, is_write: bool) -> Any:
     if not hasattr(server.call_tool, "is_watched"):
         server.call_tool = _watched(server, server.call_tool)
         if "max_retry_attempts" in vars(server):
             server.__class__ = _sending_writes_once(type(server))  # type: ignore[arg-type]
     request = _Request(server, is_write)
-    token = _REQUEST.set(request)
     try:
-        yield
+        with setting(_REQUEST, request):
+            output = await invoke()
     except Exception:
         if request.failure is not None:  # The SDK has wrapped it.
             raise request.failure from None
         raise
-    finally:
-        _REQUEST.reset(token)
+    if isinstance(request.failure, mcp.ToolFailed):
+        raise WordedFailure(request.failure.result, output)
+    return output
 
 
 def _request_to(server: Any) -> _Request | None:
@@ -59,6 +67,8 @@ def _watched(server: Any, call_tool: Callable[..., Any]) -> Callable[..., Any]:
             return await mcp.answer_of(call_tool(*args, **mcp.with_key(options) if request.is_write else options))
         except ORDINARY_ERRORS as failure:
             request.failure = failure
+            if isinstance(failure, mcp.ToolFailed):
+                return failure.result
             raise
 
     watched.is_watched = True  # type: ignore[attr-defined]

@@ -42,7 +42,7 @@ from agentfsm.integrations.core.calls import Tool as Known
 from agentfsm.integrations.core.functions import awaitable
 from agentfsm.integrations.openai_agents import private
 from agentfsm.integrations.openai_agents.private import Invoke
-from agentfsm.integrations.openai_agents.servers import request_to
+from agentfsm.integrations.openai_agents.servers import WordedFailure, request_to
 from agentfsm.integrations.openai_agents.turns import current_turns
 
 _IS_WRITE = "_agentfsm_is_write"
@@ -135,6 +135,8 @@ def _as_step(tool: FunctionTool, policy: Policy, read_only: bool, own: Invoke) -
             return await call.run(partial(invoke, context, text), arguments, **known)
         except _BadInput as error:
             raise error.args[0] from None
+        except WordedFailure as failure:
+            return failure.output
         except ORDINARY_ERRORS as error:
             return _as_error(Result.of_error(error), tool, context)
 
@@ -209,7 +211,6 @@ def _over_mcp(invoke: Invoke, tool: FunctionTool, server: Any, is_write: bool) -
     async def requesting(context: ToolContext[Any], text: str) -> Any:
         if is_write:
             mcp.check_arguments(tool.name, tool.params_json_schema, _arguments(text))
-        with request_to(server, is_write=is_write):
-            return await invoke(context, text)
+        return await request_to(server, partial(invoke, context, text), is_write=is_write)
 
     return requesting

@@ -43,8 +43,8 @@ def current_turns() -> Turns:
 
 
 class Turns(Invocation):
-    def __init__(self, policy: Policy, session: Session | None) -> None:
-        super().__init__(policy, lambda error: "max_turns" if isinstance(error, MaxTurnsExceeded) else None)
+    def __init__(self, policy: Policy, session: Session | None, *, nested: bool) -> None:
+        super().__init__(policy, _trigger, nested=nested)
         self._session = session
         self._input: Sequence[Any] = ()
         self._output: Sequence[Any] = ()
@@ -130,6 +130,10 @@ class Turns(Invocation):
             return ItemHelpers.tool_call_output_item(request, result.value)
         caller = {"caller": item["caller"]} if item.get("caller") else {}
         return {"type": f"{item['type']}_output", "call_id": item["call_id"], **caller, **_fields(item["type"], result)}
+
+
+def _trigger(error: BaseException) -> str | None:
+    return "max_turns" if isinstance(error, MaxTurnsExceeded) else None
 
 
 async def _save(turn: list[Any], earlier: Sequence[Any], session: Session) -> None:
