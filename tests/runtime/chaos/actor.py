@@ -94,7 +94,9 @@ class Actor:
         if fault and not running_backend():
             self.released.block()
         elif fault == "stubborn":
-            await stubborn(self.released)
+            # A read runs in its caller's task, where a cancelled scope of the agent's own would make this spin.
+            with anyio.CancelScope(shield=True):
+                await stubborn(self.released)
         elif fault:
             with self._visit("a wait that a cancel ends"):
                 await self.released.wait()
