@@ -70,6 +70,7 @@ class Policy:
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
         self.declared = self._tools.keys()
+        self._shared_reads: dict[tuple[str, object], Callable[..., Any]] = {}
         self._unmatched = frozenset(self._tools)
         self._warned_of: frozenset[str] = frozenset()
 
@@ -154,6 +155,12 @@ class Policy:
         hint = None if name in self._tools else self._hint(name)
         options = {"name": name, **_placed(function), **options}
         return make_step(kind, function, options, stands_for=stands_for, origin=origin, hint=hint)
+
+    def shared_read(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Making a step costs as much as calling it. A read has no identity, so one step serves all of its calls."""
+        if (name, forward) not in self._shared_reads:
+            self._shared_reads[name, forward] = self.step(name, forward, read_only=True)
+        return self._shared_reads[name, forward]
 
     def _declaration(self, name: str, read_only: bool) -> _Declared:
         return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})

@@ -17,7 +17,7 @@ from agentfsm.extension import active_run, is_unguarded
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED, Asked, Call, Declarations, Policy
 from agentfsm.integrations.core.seams import Method, intercept, setting
 from agentfsm.integrations.pydantic_ai.history import Turns
-from agentfsm.integrations.pydantic_ai.model import guarded_model
+from agentfsm.integrations.pydantic_ai.model import Models
 from agentfsm.integrations.pydantic_ai.tools import GuardedToolset
 
 __all__ = ["Guard"]
@@ -37,6 +37,7 @@ class Guard(AbstractCapability[Any]):
     def __init__(self, **declarations: Unpack[Declarations]) -> None:
         super().__init__()
         self._policy = Policy("Guard({})", "await fsm.Run().execute(agent.run, prompt)", _SIGNALS, **declarations)
+        self._models = Models(self._policy)
         self._turns: Turns | None = None
         """Each call of the agent has a copy of the guard, with its own."""
         intercept(Agent, "iter", _with_callers_guard)
@@ -50,7 +51,7 @@ class Guard(AbstractCapability[Any]):
         return guard
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        return None if self._turns is None else guarded_model(model, self._turns)
+        return None if self._turns is None else self._models.guarded(model, self._turns)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
         inner = toolset

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic_ai.exceptions import ModelAPIError
@@ -16,17 +17,26 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import ToolDefinition
 
 from agentfsm import StepTimedOut, Usage
-from agentfsm.integrations.core import no_arguments
+from agentfsm.integrations.core import Policy, no_arguments
 from agentfsm.integrations.pydantic_ai.history import Turns
 
 
-def guarded_model(model: Model, turns: Turns) -> Model:
-    """Each model of a `FallbackModel` takes a step of its own, so that one which times out leaves time for the next."""
-    if not isinstance(model, FallbackModel):
-        return _GuardedModel(model, turns)
-    fallback = copy(model)
-    fallback.models = [guarded_model(each, turns) for each in model.models]
-    return fallback
+class Models:
+    def __init__(self, policy: Policy) -> None:
+        self._ask = policy.model(_ask, usage=_usage)
+
+    def guarded(self, model: Model, turns: Turns) -> Model:
+        """Each model of a `FallbackModel` takes its own step, so that one which times out leaves time for the next."""
+        if not isinstance(model, FallbackModel):
+            return _GuardedModel(model, turns, self._ask)
+        fallback = copy(model)
+        fallback.models = [self.guarded(each, turns) for each in model.models]
+        return fallback
+
+
+async def _ask(turns: Turns, request: Callable[[], Awaitable[ModelResponse]], **_: str) -> ModelResponse:
+    turns.next_reply()
+    return await request()
 
 
 class _ModelTimedOut(ModelAPIError, StepTimedOut):
@@ -38,21 +48,16 @@ class _ModelTimedOut(ModelAPIError, StepTimedOut):
 
 
 class _GuardedModel(WrapperModel):
-    def __init__(self, wrapped: Model, turns: Turns) -> None:
+    def __init__(self, wrapped: Model, turns: Turns, ask: Callable[..., Awaitable[ModelResponse]]) -> None:
         super().__init__(wrapped)
-        self._turns = turns
+        self._turns, self._ask = turns, ask
 
     async def request(
         self, messages: Any, model_settings: Any, model_request_parameters: ModelRequestParameters
     ) -> ModelResponse:
-        offered = self._offered(model_settings, model_request_parameters)
-
-        async def ask(**_: str) -> ModelResponse:
-            self._turns.next_reply()
-            return await self.wrapped.request(messages, *offered)
-
+        request = partial(self.wrapped.request, messages, *self._offered(model_settings, model_request_parameters))
         with self._timing_out():
-            return await self._turns.policy.model(ask, usage=_usage)(provider=self.system, model=self.model_name)
+            return await self._ask(self._turns, request, provider=self.system, model=self.model_name)
 
     @asynccontextmanager
     async def request_stream(
