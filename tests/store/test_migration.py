@@ -140,3 +140,9 @@ def test_a_migration_that_fails_leaves_format_1_whole(old, monkeypatch):
     run_sql(old, "SELECT seen_at FROM agentfsm_effects")
     with open_store(old) as store:
         assert len(fsm.uncertain(store)) == 2
+
+
+def test_a_resume_that_completes_leaves_nothing_lost(store):
+    fsm.Run.resume("stopped", store=store).execute_sync(shop.refund_all, list("abcd"))
+    later(store, "stopped", shop.refund_all, ["a", "b"])
+    assert sent() == ["d", "a", "b"]
