@@ -17,9 +17,10 @@ from agentfsm.runtime.api.decorators import model, read, write
 from agentfsm.runtime.api.observers import Observer
 from agentfsm.runtime.api.processes import run_process, run_process_sync
 from agentfsm.runtime.api.questions import answer, pause, questions
+from agentfsm.runtime.api.reconcile import reconcile, reconcile_sync
 from agentfsm.runtime.api.review import cancel, resolve, uncertain
 from agentfsm.runtime.api.run import Run
-from agentfsm.runtime.api.supervisor import ConversationBusy, Supervisor, SupervisorClosed
+from agentfsm.runtime.api.supervisor import Supervisor, SupervisorClosed
 from agentfsm.runtime.base.environment import observe
 from agentfsm.runtime.base.errors import (
     AlreadyApplied,
@@ -43,6 +44,7 @@ from agentfsm.runtime.base.limits import Budget
 from agentfsm.store import open_store
 from agentfsm.store.operations import CannotResolve, NotResumable, RunExists
 from agentfsm.store.protocol import Store, StoreError
+from agentfsm.store.turns import ConversationBusy
 
 __all__ = [
     "EFFECT",
@@ -107,6 +109,8 @@ __all__ = [
     "pause",
     "questions",
     "read",
+    "reconcile",
+    "reconcile_sync",
     "resolve",
     "run_process",
     "run_process_sync",

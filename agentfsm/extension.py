@@ -7,20 +7,29 @@ from agentfsm.concurrency.threads import in_thread
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.api.callers import is_unguarded
 from agentfsm.runtime.api.control import RunControl
-from agentfsm.runtime.api.decorators import ModelOptions, ReadOptions, WriteOptions, declaration_of, make_step
+from agentfsm.runtime.api.decorators import (
+    ModelOptions,
+    ReadOptions,
+    WriteOptions,
+    declaration_of,
+    make_step,
+    may_look_up,
+)
 from agentfsm.runtime.api.review import checked_store
 from agentfsm.runtime.api.run import Limits
 from agentfsm.runtime.api.serving import ToolCall, active_run, active_step, hearing
-from agentfsm.runtime.api.supervisor import SHUTTING_DOWN, SUPERSEDED, Conflict
+from agentfsm.runtime.api.supervisor import SHUTTING_DOWN
 from agentfsm.runtime.base.environment import ENVIRONMENT, Environment
 from agentfsm.runtime.base.errors import STOPPED_IN
 from agentfsm.runtime.base.functions import function_name, is_async, yields
 from agentfsm.runtime.base.limits import NO_USAGE
 from agentfsm.runtime.base.limits import text as checked_text
+from agentfsm.runtime.persistence.session import SUPERSEDED
 from agentfsm.runtime.steps.arguments import context_object
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.view import StepView
 from agentfsm.runtime.writes.readable import digest
+from agentfsm.store.turns import Conflict
 
 __all__ = [
     "ENVIRONMENT",
@@ -59,6 +68,7 @@ __all__ = [
     "is_stream",
     "is_unguarded",
     "make_step",
+    "may_look_up",
     "running_backend",
     "sync_backend",
     "yields",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from agentfsm.cli import check, diagram, questions, review, run, runs, show
+from agentfsm.cli import check, diagram, questions, reconcile, review, run, runs, show
 
 app = typer.Typer(
     help="Run, stop, review and draw agents.",
@@ -16,7 +16,7 @@ app = typer.Typer(
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *(run.run, run.resume, runs.runs, show.show, runs.cancel),
     *(questions.pause, questions.questions, questions.answer),
-    *(review.review, review.resolve, runs.prune),
+    *(review.review, reconcile.reconcile, review.resolve, runs.prune),
     *(diagram.diagram, diagram.diff, check.check),
 )
 for command in _COMMANDS:

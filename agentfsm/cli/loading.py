@@ -29,36 +29,51 @@ class _Interceptor(Observer):
 
 
 def load_agent(target: str) -> Any:
+    return _named(target, load_agents_module)
+
+
+def load(target: str) -> Any:
+    return _named(target, _load_module)
+
+
+def load_agents_module(file: str) -> ModuleType:
     """Refuses a file that runs its agent as it is imported: it would make each write then, and again afterwards."""
     interceptor = _Interceptor()
 
     def check() -> None:
         if interceptor.stopped_one:
             refuse(
-                f"{target.rpartition(':')[0]} starts a run as it is imported, so the agent would run twice. "
+                f"{file} starts a run as it is imported, so the agent would run twice. "
                 'Put that code under `if __name__ == "__main__":`.'
             )
 
     undo, earlier = observe(interceptor), set(sys.modules)
     try:
-        agent = load(target, check)
+        loaded = _load_module(file, check)
     finally:
         undo()
     for name, module in sys.modules.copy().items():
         # Not `getattr`, which would make a lazy module load.
         if name not in earlier and isinstance(file := getattr_static(module, "__file__", None), str):
             _AGENTS_MODULES[Path(file).resolve()] = module
-    return agent
+    return loaded
 
 
-def load(target: str, check: Callable[[], None] = lambda: None) -> Any:
-    """`check` follows the import, whether or not that has failed, and its refusal comes first."""
+def _named(target: str, load_module: Callable[[str], ModuleType]) -> Any:
     file, _, name = target.rpartition(":")
-    is_file = file.lower().endswith(".py")
-    if not name or not (is_file or is_module_name(file)):
+    if not name or not (file.lower().endswith(".py") or is_module_name(file)):
         refuse(f"{target!r} doesn't name anything. Write FILE.py:NAME or module:NAME, such as agent.py:main.")
-    path = Path(file).resolve()
-    if is_file and not path.is_file():
+    module = load_module(file)
+    if not hasattr(module, name):
+        public = ", ".join(k for k, v in vars(module).items() if not (k.startswith("_") or isinstance(v, ModuleType)))
+        refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")
+    return getattr(module, name)
+
+
+def _load_module(file: str, check: Callable[[], None] = lambda: None) -> ModuleType:
+    """`check` follows the import, whether or not that has failed, and its refusal comes first."""
+    path, is_file = Path(file).resolve(), file.lower().endswith(".py")
+    if not (path.is_file() if is_file else is_module_name(file)):
         refuse(f"There is no file {file}.")
     try:
         module = _import_file(path) if is_file else _import_module(file)
@@ -70,10 +85,7 @@ def load(target: str, check: Callable[[], None] = lambda: None) -> Any:
         where = f" (line {lines[-1]})" if lines else ""
         refuse(f"{file} can't be loaded: {type(error).__name__}: {error}{where}")
     check()
-    if not hasattr(module, name):
-        public = ", ".join(k for k, v in vars(module).items() if not (k.startswith("_") or isinstance(v, ModuleType)))
-        refuse(f"{file} has no {name!r}. It has: {public or 'nothing'}.")
-    return getattr(module, name)
+    return module
 
 
 def is_module_name(word: str) -> bool:

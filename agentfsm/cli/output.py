@@ -54,7 +54,8 @@ def say_paragraphs(*paragraphs: Sequence[str]) -> None:
 
 def effect_data(effect: Effect) -> dict[str, Any]:
     """Without its result, which is a payload, and the ledger's bookkeeping."""
-    return {name: getattr(effect, name) for name in _EFFECT_FIELDS}
+    data = {name: getattr(effect, name) for name in (*_EFFECT_FIELDS, "details", "error")}
+    return {**data, "lookups": [lookup._asdict() for lookup in effect.lookups]}
 
 
 def question_data(question: Question) -> dict[str, Any]:

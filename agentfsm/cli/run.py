@@ -1,6 +1,8 @@
 """The `run` and `resume` commands."""
 
+import hashlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -22,7 +24,7 @@ from agentfsm.cli.progress import Progress
 from agentfsm.cli.prompts import Prompts
 from agentfsm.cli.screen import Screen
 from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, full_id, reported, store_at
-from agentfsm.extension import Limits, in_thread, yields
+from agentfsm.extension import Limits, RunControl, in_thread, yields
 
 _AFTER_A_STOP = 1.0
 """Seconds that threads and exit handlers get once a run has stopped. After one that completed, they get its grace."""
@@ -88,6 +90,7 @@ def resume(
     max_tokens: MaxTokens = None,
     max_tool_calls: MaxToolCalls = None,
     phases: Phases = None,
+    new_arguments: Annotated[bool, typer.Option("--new-arguments", help="Allow other ARGS than last time.")] = False,
     place: Place = DEFAULT_STORE,
     trio: Trio = False,
     quiet: Quiet = False,
@@ -105,6 +108,11 @@ def resume(
             stored = tx.run(id := full_id(tx, id, to_change=True))
         if stored is not None and stored.phase is not None and phases is None:
             refuse(f"Run {id} is in the phase {stored.phase!r}. Name its phases with --phases FILE.py:NAME.")
+        if stored is not None and stored.arguments not in (None, launch.digest_for(id)) and not new_arguments:
+            refuse(
+                f"Run {id} was started with other arguments, and these could make it write to something else. "
+                "Give it the same ones, or add --new-arguments if you mean it."
+            )
         resumed = Run.resume(id, store=store, **limits)
     if stored is not None and stored.owner is not None and not quiet:
         launch.screen.line("This run has not ended. It is resumed only if its process has gone silent.")
@@ -166,10 +174,16 @@ class _Launch:
             refuse(f"{target} is {kind}. Name a function that runs your agent.")
         if yields(agent):
             refuse(f"{target} is a generator, so calling it does nothing. Name a function that consumes it.")
-        self._agent = partial(agent, *values.arguments(agent, words, target))
+        self._arguments = values.arguments(agent, words, target)
+        self._agent = partial(agent, *self._arguments)
+
+    def digest_for(self, run_id: str) -> str:
+        """Of the arguments as the agent gets them. With the run's id, two runs don't show that theirs were equal."""
+        return hashlib.sha256(json.dumps([run_id, self._arguments], default=str).encode()).hexdigest()
 
     def see_through(self, run: Run, grace: float) -> None:
         answer, error = None, None
+        RunControl(run).keep_arguments(self.digest_for(run.id))
         run.observe(Prompts(run, self.screen, patient=self._patient))
         process.stop_on_signals(run)
         with self.screen.shared(), nullcontext() if self._quiet else Progress(run, self.screen):

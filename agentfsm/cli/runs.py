@@ -10,43 +10,67 @@ from agentfsm import RunState, Store
 from agentfsm.cli import values
 from agentfsm.cli.errors import refuse
 from agentfsm.cli.output import AsJson, say, say_json, table
-from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, command, full_id, opened
+from agentfsm.cli.stores import DEFAULT_STORE, Place, RunId, checked, command, full_id, opened
 from agentfsm.machine.run import ENDS
 from agentfsm.machine.text import ago, counted
 from agentfsm.store import operations, pruning
-from agentfsm.store.protocol import StoredRun, Transaction
+from agentfsm.store.protocol import ANY_RUN, RunFilter, StoredRun, Transaction
 
 _POLL = 0.02
 _ALL = 2**62
 _NOT_YET = "This store has no run {!r} yet. If one starts with that id, it is cancelled at once."
 Wait = Annotated[bool, typer.Option("--wait", help="Return only once the run has ended.")]
+Age = Annotated[Any, typer.Option(parser=values.age, metavar="TIME", help="By when they began, such as 2h or 7d.")]
 
 
 def runs(
     state: Annotated[
         RunState | None, typer.Option(case_sensitive=False, metavar="STATE", help="Only those in it, such as failed.")
     ] = None,
+    conversation: Annotated[str | None, typer.Option(metavar="NAME", help="Only this conversation's.")] = None,
+    subject: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those with a write for it.")] = None,
+    newer_than: Age = None,
+    older_than: Age = None,
+    owner_lost: Annotated[bool, typer.Option("--owner-lost", help="Only those whose process is silent.")] = False,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="The most to list.")] = 20,
     place: Place = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """List runs, the newest first."""
     with opened(place) as store, store.transaction(write=False) as tx:
-        found, now = tx.runs(state=state and state.value, limit=min(limit + 1, _ALL)), tx.now
+        only = RunFilter(
+            conversation=None if conversation is None else checked("--conversation", conversation),
+            subject=None if subject is None else checked("--subject", subject.strip()),
+            began_after=None if newer_than is None else tx.now - newer_than,
+            began_before=None if older_than is None else tx.now - older_than,
+            lapsed_by=tx.now if owner_lost else None,
+        )
+        found = tx.runs(state=state and state.value, only=only, limit=min(limit + 1, _ALL))
         if as_json:
             return say_json([run_data(tx, run) for run in found[:limit]])
-    rows = (
-        [r.id, _state(r, now), r.stop_reason, r.phase, r.spending.turns, ago(r.created_at, now), r.conversation]
-        for r in found[:limit]
-    )
+        rows = [
+            [r.id, _state(tx, r), r.stop_reason, r.phase, r.spending.turns, ago(r.created_at, tx.now), r.conversation]
+            for r in found[:limit]
+        ]
     lines = table(["ID", "STATE", "REASON", "PHASE", "TURNS", "BEGAN", "CONVERSATION"], rows)
     if len(found) > limit:
         typer.echo(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
-    return say(*lines or [f"No run is {state}." if state else "There are no runs."])
+    none = "No run matches." if only != ANY_RUN else f"No run is {state}." if state else "There are no runs."
+    return say(*lines or [none])
 
 
-def _state(run: StoredRun, now: float) -> str:
-    return f"{run.state} (owner lost)" if operations.has_lapsed(run, now) else run.state
+def _state(tx: Transaction, run: StoredRun) -> str:
+    notes = ["owner lost"] * operations.has_lapsed(run, tx.now)
+    if _is_in_doubt(tx, run):
+        notes.append("in doubt")
+    elif run.state == "effect_uncertain":
+        notes.append("settled, awaiting resume" if is_resumable(tx, run) else "settled")
+    return f"{run.state} ({', '.join(notes)})" if notes else run.state
+
+
+def _is_in_doubt(tx: Transaction, run: StoredRun) -> bool:
+    own = (operations.as_reviewed(tx, effect) for effect in tx.effects_of(run.id))
+    return any(effect.status == "uncertain" for effect in own) or bool(operations.holding_up(tx, run))
 
 
 def is_resumable(tx: Transaction, run: StoredRun) -> bool:
@@ -59,6 +83,7 @@ def run_data(tx: Transaction, run: StoredRun) -> dict[str, Any]:
     return {
         **{name: getattr(run, name) for name in ("id", "state", "stop_reason", "phase", "conversation", "attempt")},
         "owner_lost": operations.has_lapsed(run, tx.now),
+        "in_doubt": _is_in_doubt(tx, run),
         "resumable": is_resumable(tx, run),
         "turns": run.spending.turns,
         "usage": asdict(run.spending.usage),
@@ -120,9 +145,7 @@ def await_end(store: Store, run_id: str) -> StoredRun | None:
 
 def _reap(store: Store, run_id: str) -> None:
     with store.transaction() as tx:
-        run = tx.run(run_id)
-        if run is not None and operations.has_lapsed(run, tx.now):
-            operations.reap(tx, run)
+        operations.reap_if_lapsed(tx, run_id)
 
 
 def prune(

@@ -66,7 +66,8 @@ def _account(tx: Transaction, run: StoredRun, place: str) -> Account:
         state=run.state,
         stop_reason=run.stop_reason,
         records=tx.journal(run.id),
-        effects=[operations.as_reviewed(tx, effect) for effect in tx.effects_of(run.id)],
+        effects=[operations.as_reviewed(tx, effect) for effect in tx.effects_of(run.id)]
+        + operations.holding_up(tx, run),
         questions=tx.questions_of(run.id),
         owner_lost=operations.has_lapsed(run, tx.now),
         resumable=is_resumable(tx, run),

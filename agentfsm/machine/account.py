@@ -68,21 +68,29 @@ class Attempt:
 
 def doubt(effect: Effect, command: Command) -> Notice:
     key = effect.idempotency_key
+    facts = {
+        "Key": key,
+        "Details": _as_json(effect.details),
+        "Sent": moment(effect.sent_at),
+        "Raised": effect.error,
+        "Run": _whereabouts(effect.run_id, effect.conversation),
+        **{f"Lookup {n}": f"{moment(each.at)}: {each.answer}" for n, each in enumerate(effect.lookups, 1)},
+    }
     return Notice(
         f"May have happened: {effect.title}",
-        {
-            "Key": key,
-            "Sent": moment(effect.sent_at),
-            "Run": _whereabouts(effect.run_id, effect.conversation),
-        },
+        {label: fact for label, fact in facts.items() if fact is not None},
         {"If it did": command("resolve", key, "--applied"), "If not": command("resolve", key, "--not-applied")},
     )
+
+
+def _as_json(details: object) -> str | None:
+    return None if details is None else json.dumps(details, ensure_ascii=False)
 
 
 def asking(question: Question, command: Command) -> Notice:
     facts = {
         "Question": question.content,
-        "Details": None if question.details is None else json.dumps(question.details, ensure_ascii=False),
+        "Details": _as_json(question.details),
         "Asked": moment(question.asked_at),
         "Run": _whereabouts(question.run_id, question.conversation),
     }

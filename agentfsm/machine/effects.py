@@ -11,7 +11,7 @@ confirmation is accepted from an old holder too, and so is the undoing of a conf
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import evolve, field, frozen
 
@@ -23,6 +23,16 @@ UNRESOLVED = (EffectStatus.IN_FLIGHT, EffectStatus.UNCERTAIN)
 
 VOID = 0
 """The value of `cleared` for an entry that matters to no run, as its write didn't happen and its key is spent."""
+
+_MOST_LOOKUPS = 10
+
+
+class Lookup(NamedTuple):
+    """One call of a write's lookup."""
+
+    at: float
+    answer: str
+    """In words, such as "said applied", "could not tell" or "failed with OSError"."""
 
 
 def _internal(default: Any = None) -> Any:
@@ -42,6 +52,8 @@ class Effect:
     status: EffectStatus = EffectStatus.IN_FLIGHT
     error: str | None = _internal()
     """The name of the type of the error that it ended with."""
+    lookups: tuple[Lookup, ...] = _internal(())
+    """The latest few, the oldest first."""
     run_id: str = _internal("")
     """The root run that last sent it."""
     step_id: str = _internal("")
@@ -54,6 +66,8 @@ class Effect:
     """A digest of its conversation (else its root run), tool and subject. With `once`, of the last two alone."""
     function: str = _internal("")
     """A digest that tells its function from another of the same name. Empty if format 1 stored the entry."""
+    lookup_function: str = _internal("")
+    """The same for the lookup that it was declared with. Empty if it had none."""
     digest: str = _internal("")
     """A digest of its arguments."""
     digest_after: str | None = _internal()
@@ -85,6 +99,9 @@ class Effect:
     @property
     def title(self) -> str:
         return self.tool_name if self.subject is None else f"{self.tool_name} for {self.subject}"
+
+    def lookups_with(self, lookup: Lookup) -> tuple[Lookup, ...]:
+        return (*self.lookups, lookup)[-_MOST_LOOKUPS:]
 
 
 @frozen

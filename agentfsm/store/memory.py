@@ -6,6 +6,7 @@ One lock serialises its transactions. A fork takes that lock first, so that a ch
 from __future__ import annotations
 
 import heapq
+import json
 import os
 import threading
 import time
@@ -23,8 +24,8 @@ from agentfsm.machine.position import Position, waits_for
 from agentfsm.machine.questions import Question, QuestionStatus
 from agentfsm.machine.records import Record
 from agentfsm.machine.step import EffectStatus
-from agentfsm.store.operations import in_doubt
-from agentfsm.store.protocol import Store, StoredRun
+from agentfsm.store.operations import has_lapsed, in_doubt
+from agentfsm.store.protocol import ANY_RUN, RunFilter, Store, StoredRun, Ticket
 
 _Index = dict[str, dict[str, Effect]]
 
@@ -88,6 +89,7 @@ class MemoryStore(Store):
         # Each journal is a chain of (earlier batches, batch), which an undo can put back without a copy.
         self._journals: dict[str, tuple[Any, tuple[Record, ...]]] = {}
         self._questions: dict[str, Question] = {}
+        self._tickets: dict[str, Ticket] = {}
         self._cancels: dict[str, tuple[bool, float]] = {}
         self._cancelled = threading.Event()
         self._readers: dict[str, dict[str, Reader]] = {}
@@ -192,10 +194,23 @@ class _Transaction:
     def run(self, run_id: str) -> StoredRun | None:
         return self._store._runs.get(run_id)
 
-    def runs(self, *, prefix: str = "", state: str | None = None, limit: int) -> list[StoredRun]:
+    def runs(
+        self, *, prefix: str = "", state: str | None = None, only: RunFilter = ANY_RUN, limit: int
+    ) -> list[StoredRun]:
         runs = reversed(self._store._runs.values())
         found = (run for run in runs if run.id.startswith(prefix) and state in (None, run.state))
+        found = (run for run in found if self._passes(run, only))
         return heapq.nlargest(limit, found, key=lambda run: (run.created_at, run.id))
+
+    def _passes(self, run: StoredRun, only: RunFilter) -> bool:
+        subjects = (_as_text(effect.subject) for effect in self.effects_of(run.id) if effect.run_id == run.id)
+        return (
+            only.conversation in (None, run.conversation)
+            and (only.began_after is None or run.created_at > only.began_after)
+            and (only.began_before is None or run.created_at < only.began_before)
+            and (only.lapsed_by is None or has_lapsed(run, only.lapsed_by))
+            and (only.subject is None or only.subject.lower() in map(str.lower, subjects))
+        )
 
     def unfinished_runs(self, conversation: str) -> list[StoredRun]:
         return [
@@ -323,6 +338,15 @@ class _Transaction:
     def pauses(self, run_ids: Sequence[str]) -> list[str]:
         return [run.id for run in map(self.run, run_ids) if run and run.pause_asked]
 
+    def tickets(self, conversation: str) -> list[Ticket]:
+        return [ticket for ticket in self._store._tickets.values() if ticket.conversation == conversation]
+
+    def put_ticket(self, ticket: Ticket) -> None:
+        self._set(self._store._tickets, ticket.run_id, ticket)
+
+    def drop_ticket(self, run_id: str) -> None:
+        self._set(self._store._tickets, run_id, None)
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         requests = self._store._cancels
         return {run_id: requests[run_id][0] for run_id in run_ids if run_id in requests}
@@ -343,9 +367,15 @@ class _Transaction:
         for timeline_id in store._positions.keys() - in_use - store._readers.keys():
             if timeline_id.startswith("run:") or all(each.finished for each in self.positions(timeline_id).values()):
                 self._set(store._positions, timeline_id, None)
+        for ticket in [ticket for ticket in store._tickets.values() if ticket.lease_until < before]:
+            self.drop_ticket(ticket.run_id)
         for run_id, (_, asked_at) in list(store._cancels.items()):
             if asked_at < before and run_id not in store._runs:
                 self.drop_cancel(run_id)
+
+
+def _as_text(subject: Any) -> str:
+    return subject if isinstance(subject, str) else json.dumps(subject, separators=(",", ":"))
 
 
 def _oldest_first(effects: Iterable[Effect]) -> list[Effect]:

@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from agentfsm.machine.definition import Actor
-from agentfsm.machine.effects import UNRESOLVED, Effect, EffectTrigger, Finding, move
+from agentfsm.machine.effects import UNRESOLVED, Effect, EffectTrigger, Finding, Lookup, move
 from agentfsm.machine.ledger import Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.run import ENDS, RunMachine
@@ -61,11 +61,17 @@ def is_resumable(run: StoredRun) -> bool:
     return _machine(run).attempt("resume") is not None
 
 
-def create(tx: Transaction, run: StoredRun) -> StoredRun:
+def already_exists(run_id: str) -> RunExists:
+    return RunExists(f"The store already has a run {run_id!r}. Give this one another id, or use Run.resume.")
+
+
+def create(tx: Transaction, run: StoredRun, *, stopped: bool = False) -> StoredRun:
+    """A run that was `stopped` before it began takes no step, so its conversation has not moved on."""
     stored = tx.run(run.id)
     if stored is not None and stored.owner != run.owner:
-        raise RunExists(f"The store already has a run {run.id!r}. Give this one another id, or use Run.resume.")
-    if run.conversation is not None:  # Before the timeline is read, since a live run locks itself and then that.
+        raise already_exists(run.id)
+    # Before the timeline is read, since a live run locks itself and then that.
+    if run.conversation is not None and not stopped:
         questions.supersede(tx, run.conversation)
     began = 0 if run.conversation is None else tx.timeline(Timeline.id_of(run.conversation, run.id)).sequence
     run = evolve(run, lease_until=tx.now + LEASE, created_at=tx.now, began=began, updated_at=tx.now)
@@ -130,6 +136,14 @@ def reap(tx: Transaction, run: StoredRun) -> StoredRun:
     if any(record.kind is StepKind.MODEL and record.dest == "cancelled" for record in steps):
         run = evolve(run, spending=evolve(run.spending, usage=Usage()))
     return release(tx, evolve(run, state=str(machine.state), stop_reason=machine.stop_reason))
+
+
+def reap_if_lapsed(tx: Transaction, run_id: str) -> bool:
+    """For a run that was seen in a list, which is only a view. Returns whether it is without an owner now."""
+    run = tx.run(run_id)
+    if run is not None and has_lapsed(run, tx.now):
+        run = reap(tx, run)
+    return run is None or run.owner is None
 
 
 def _doubt_what_it_holds(tx: Transaction, run_id: str) -> None:
@@ -249,6 +263,19 @@ def awaiting_review(tx: Transaction, *, prefix: str = "") -> list[Effect]:
     return [effect for effect in effects if effect.status is EffectStatus.UNCERTAIN]
 
 
+def holding_up(tx: Transaction, run: StoredRun) -> list[Effect]:
+    """For a run that has ended in doubt: other runs' uncertain writes that it may have met, and a resume would too."""
+    if run.state != "effect_uncertain":
+        return []
+    earlier = [effect for effect in awaiting_review(tx) if effect.run_id != run.id and effect.sent_at <= run.updated_at]
+    tools = {record.tool_name for record in tx.journal(run.id)} if earlier else set()
+    return [
+        effect
+        for effect in earlier
+        if (run.conversation and effect.conversation == run.conversation) or (effect.once and effect.tool_name in tools)
+    ]
+
+
 def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by: str, journal: bool = True) -> Effect:
     effect = tx.effect(key)
     if effect is None:
@@ -267,7 +294,21 @@ def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by:
     effect = move(effect, verdict, tx.now, by=Actor.REVIEWER, result=result, version=effect.version + 1) or effect
     tx.put_effect(effect)
     if journal:
-        trigger = "confirm" if applied else "rule_out"
-        record = _step_record(StepKind.WRITE, "effect_uncertain", trigger, **_about(effect), at=tx.now, by=by)
-        tx.append(effect.run_id, [record])
+        _journal_verdict(tx, effect, by)
     return effect
+
+
+def record_lookup(tx: Transaction, finding: Finding, lookup: Lookup, *, by: str, journal: bool) -> Effect:
+    """Stores what a lookup outside any run has answered. Returns the effect as it is now."""
+    stored = tx.effect(finding.taken.idempotency_key) or finding.taken
+    settled = None if finding.trigger is EffectTrigger.DOUBT else finding.applied_to(stored, tx.now)
+    tx.put_effect(effect := evolve(settled or stored, lookups=stored.lookups_with(lookup)))
+    if journal and settled is not None and stored.status is EffectStatus.UNCERTAIN:
+        _journal_verdict(tx, effect, by)
+    return effect
+
+
+def _journal_verdict(tx: Transaction, effect: Effect, by: str) -> None:
+    trigger = "confirm" if effect.status is EffectStatus.CONFIRMED else "rule_out"
+    record = _step_record(StepKind.WRITE, "effect_uncertain", trigger, **_about(effect), at=tx.now, by=by)
+    tx.append(effect.run_id, [record])

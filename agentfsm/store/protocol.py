@@ -49,6 +49,10 @@ class StoredRun:
     """A cancel has ruled out a resume."""
     pause_asked: bool = False
     """Another process has asked its owner to pause it."""
+    superseded: bool = False
+    """A newer run of its conversation, in another process, has cancelled it."""
+    arguments: str | None = None
+    """A digest of its agent's arguments, if its host has given one."""
     spending: Spending = Spending()
     attempt: int = 1
     owner: str | None = None
@@ -68,6 +72,32 @@ class StoredRun:
         return Reader(self.id, self.began, self.created_at)
 
 
+@frozen
+class Ticket:
+    """A supervised run's place in the line for its conversation. The lowest `number` goes first."""
+
+    run_id: str
+    conversation: str
+    number: int
+    lease_until: float
+
+
+@frozen(kw_only=True)
+class RunFilter:
+    """Which runs to list. Each field that is given narrows the list."""
+
+    conversation: str | None = None
+    subject: str | None = None
+    """The run has a write whose subject is this text, or has it as its compact JSON, in any case."""
+    began_after: float | None = None
+    began_before: float | None = None
+    lapsed_by: float | None = None
+    """The run has an owner, whose lease had ended by then."""
+
+
+ANY_RUN = RunFilter()
+
+
 class Transaction(Protocol):
     """All or nothing. In one that writes, no other transaction changes a run, effect, scope or timeline that it has
     read, even if the read found nothing. The lists of runs, `unresolved`, `old_effects` and `cancels` are only a view.
@@ -79,7 +109,9 @@ class Transaction(Protocol):
 
     def run(self, run_id: str) -> StoredRun | None: ...
 
-    def runs(self, *, prefix: str = "", state: str | None = None, limit: int) -> list[StoredRun]:
+    def runs(
+        self, *, prefix: str = "", state: str | None = None, only: RunFilter = ANY_RUN, limit: int
+    ) -> list[StoredRun]:
         """The newest first."""
 
     def unfinished_runs(self, conversation: str) -> list[StoredRun]:
@@ -160,6 +192,13 @@ class Transaction(Protocol):
     def pauses(self, run_ids: Sequence[str]) -> list[str]:
         """Those of the runs that have `pause_asked`."""
 
+    def tickets(self, conversation: str) -> list[Ticket]:
+        """In no order. Reading them keeps other writers from them, even if there are none."""
+
+    def put_ticket(self, ticket: Ticket) -> None: ...
+
+    def drop_ticket(self, run_id: str) -> None: ...
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         """The requests to cancel any of these runs, each with whether it leaves the run resumable."""
 
@@ -169,7 +208,7 @@ class Transaction(Protocol):
     def drop_cancel(self, run_id: str) -> None: ...
 
     def drop_leftovers(self, before: float) -> None:
-        """Removes the timelines that no run or effect is on, and cancels from before then whose run never started.
+        """Removes unused timelines, and from before then the tickets, and the cancels whose run never started.
 
         A position goes with its last run, unless it is a conversation's that has not finished.
         """

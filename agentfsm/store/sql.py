@@ -7,19 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, ne
 from typing import Any, ClassVar
 
 from attrs import asdict, fields_dict
 
-from agentfsm.machine.effects import Effect
+from agentfsm.machine.effects import Effect, Lookup
 from agentfsm.machine.ledger import Send, Timeline
 from agentfsm.machine.position import Move, OpenWrite, Position
 from agentfsm.machine.questions import Question, QuestionStatus
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
-from agentfsm.store.protocol import Spending, StoredRun, StoreError
+from agentfsm.store.protocol import ANY_RUN, RunFilter, Spending, StoredRun, StoreError, Ticket
 
 FORMAT = 2
 """Goes up with any change to the tables, or to the fields of `Record` and `Spending`, which are kept in order."""
@@ -38,7 +38,8 @@ CREATE TABLE agentfsm_format (version INTEGER NOT NULL);
 INSERT INTO agentfsm_format VALUES ({FORMAT});
 CREATE TABLE agentfsm_runs (
     id {{name}} PRIMARY KEY, conversation TEXT, state TEXT NOT NULL, stop_reason TEXT, phase TEXT,
-    final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL, spending TEXT NOT NULL,
+    final BOOLEAN NOT NULL, pause_asked BOOLEAN NOT NULL, superseded BOOLEAN NOT NULL, arguments TEXT,
+    spending TEXT NOT NULL,
     attempt BIGINT NOT NULL, owner {{name}}, lease_until FLOAT NOT NULL, journalled BIGINT NOT NULL,
     created_at FLOAT NOT NULL, began BIGINT NOT NULL, learned TEXT NOT NULL, updated_at FLOAT NOT NULL
 );
@@ -53,7 +54,7 @@ CREATE TABLE agentfsm_effects (
     conversation TEXT, scope {{name}} NOT NULL, function TEXT NOT NULL, digest TEXT NOT NULL, digest_after TEXT,
     target TEXT NOT NULL, once FLOAT NOT NULL, holder {{name}}, version BIGINT NOT NULL, key_reused BOOLEAN NOT NULL,
     sequence BIGINT NOT NULL, cleared BIGINT NOT NULL, given_to TEXT NOT NULL, kept_by TEXT NOT NULL,
-    sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL, result TEXT
+    lookups TEXT NOT NULL, lookup_function TEXT NOT NULL, sent_at FLOAT NOT NULL, updated_at FLOAT NOT NULL, result TEXT
 );
 CREATE INDEX agentfsm_effects_by_scope ON agentfsm_effects (scope, cleared, sequence);
 CREATE INDEX agentfsm_effects_by_run ON agentfsm_effects (run_id);
@@ -71,6 +72,10 @@ CREATE TABLE agentfsm_questions (
 );
 CREATE INDEX agentfsm_questions_by_run ON agentfsm_questions (run_id);
 CREATE INDEX agentfsm_questions_open ON agentfsm_questions (conversation) WHERE status = 'open';
+CREATE TABLE agentfsm_tickets (
+    run_id {{name}} PRIMARY KEY, conversation TEXT NOT NULL, number BIGINT NOT NULL, lease_until FLOAT NOT NULL
+);
+CREATE INDEX agentfsm_tickets_by_conversation ON agentfsm_tickets (conversation);
 CREATE TABLE agentfsm_cancels (run_id {{name}} PRIMARY KEY, resumable BOOLEAN NOT NULL, asked_at FLOAT NOT NULL)
 """
 
@@ -109,6 +114,7 @@ def _update(table: _Table, changed: tuple[bool, ...]) -> str:
 _RUNS = _Table("agentfsm_runs", StoredRun)
 _EFFECTS = _Table("agentfsm_effects", Effect)
 _TIMELINES = _Table("agentfsm_timelines", Timeline)
+_TICKETS = _Table("agentfsm_tickets", Ticket)
 _QUESTIONS = _Table("agentfsm_questions", Question, key="id")
 _QUESTION_DATA = ("content", "subject", "details")
 _RECORD_FIELDS = tuple(fields_dict(Record))
@@ -122,7 +128,7 @@ def _run(row: Sequence[Any]) -> StoredRun:
     spent = json.loads(data["spending"])
     usage = Usage(*spent[len(_SPENDING_FIELDS) :])
     data["spending"] = Spending(**dict(zip(_SPENDING_FIELDS, spent, strict=False)), usage=usage)
-    data.update(final=bool(data["final"]), pause_asked=bool(data["pause_asked"]))
+    data.update(final=bool(data["final"]), pause_asked=bool(data["pause_asked"]), superseded=bool(data["superseded"]))
     data["learned"] = _ids(data["learned"])
     return StoredRun(**data)
 
@@ -132,6 +138,7 @@ def _effect(row: Sequence[Any]) -> Effect:
     data.update(subject=json.loads(data["subject"]), status=EffectStatus(data["status"]))
     data.update(details=json.loads(data["details"]), key_reused=bool(data["key_reused"]))
     data.update(given_to=_ids(data["given_to"]), kept_by=_ids(data["kept_by"]))
+    data["lookups"] = tuple([Lookup(*lookup) for lookup in json.loads(data["lookups"])])
     data["cleared"] = None if data["cleared"] == NOT_CLEARED else data["cleared"]
     return Effect(**data)
 
@@ -145,6 +152,7 @@ def _effect_row(effect: Effect) -> list[Any]:
         effect,
         subject=_dumps(effect.subject),
         details=_dumps(effect.details),
+        lookups=_dumps(effect.lookups),
         status=effect.status.value,
         cleared=NOT_CLEARED if effect.cleared is None else effect.cleared,
         given_to=_ids_text(effect.given_to),
@@ -198,6 +206,7 @@ def _batch(row: Sequence[Any]) -> list[Record]:
 # Two ranges of one index. An effect is cleared after it is sent, which bounds the second range from below as well.
 _IN_SCOPE = f"""{_EFFECTS.select} WHERE scope = ? AND cleared = {NOT_CLEARED} AND sequence > ? UNION ALL
     {_EFFECTS.select} WHERE scope = ? AND cleared > ? AND cleared < {NOT_CLEARED} AND sequence > ? ORDER BY sequence"""
+_WROTE_ABOUT = "id IN (SELECT run_id FROM agentfsm_effects WHERE lower(subject) IN (lower(?), lower(?)))"
 _OLDEST_FIRST = "ORDER BY sent_at, idempotency_key"
 _OF_RUN = f"""{_EFFECTS.select} WHERE run_id = ?
     UNION ALL {_EFFECTS.select} WHERE holder = ? AND holder <> run_id {_OLDEST_FIRST}"""
@@ -221,6 +230,7 @@ class Guarded(IntEnum):
     SCOPE = 2
     EFFECT = 3
     TIMELINE = 4
+    LINE = 5
 
 
 class SqlTransaction(ABC):
@@ -304,14 +314,22 @@ class SqlTransaction(ABC):
         run: StoredRun | None = self._one(_RUNS, _run, self._run_rows(f"{_RUNS.select} WHERE id = ?", run_id))
         return run
 
-    def runs(self, *, prefix: str = "", state: str | None = None, limit: int) -> list[StoredRun]:
-        where, values = "TRUE", list[object]()
-        if prefix:
-            where, values = "id >= ? AND id < ?", [*_starting_with(prefix)]
-        if state is not None:
-            where, values = f"{where} AND state = ?", [*values, state]
-        query = f"{_RUNS.select} WHERE {where} ORDER BY created_at DESC, id DESC LIMIT ?"
-        return self._decoded(_run, self.execute(query, [*values, limit]))
+    def runs(
+        self, *, prefix: str = "", state: str | None = None, only: RunFilter = ANY_RUN, limit: int
+    ) -> list[StoredRun]:
+        subject = only.subject
+        tests: dict[str, Sequence[object]] = {
+            "id >= ? AND id < ?": _starting_with(prefix) if prefix else [None],
+            "state = ?": [state],
+            "conversation = ?": [only.conversation],
+            "created_at > ?": [only.began_after],
+            "created_at < ?": [only.began_before],
+            "owner IS NOT NULL AND lease_until <= ?": [only.lapsed_by],
+            _WROTE_ABOUT: [subject, _dumps(subject)],
+        }
+        given = {test: values for test, values in tests.items() if values[0] is not None}
+        query = f"{_RUNS.select} WHERE {' AND '.join(given) or 'TRUE'} ORDER BY created_at DESC, id DESC LIMIT ?"
+        return self._decoded(_run, self.execute(query, [*chain(*given.values()), limit]))
 
     def unfinished_runs(self, conversation: str) -> list[StoredRun]:
         query = f"{_RUNS.select} WHERE conversation = ? AND {_UNFINISHED}"
@@ -460,6 +478,16 @@ class SqlTransaction(ABC):
         rows = self.execute(f"SELECT id FROM agentfsm_runs WHERE pause_asked AND id {which}", (value,))
         return [run_id for (run_id,) in rows]
 
+    def tickets(self, conversation: str) -> list[Ticket]:
+        self._lock(Guarded.LINE, conversation)
+        return [Ticket(*row) for row in self.execute(f"{_TICKETS.select} WHERE conversation = ?", (conversation,))]
+
+    def put_ticket(self, ticket: Ticket) -> None:
+        self._put(_TICKETS, _TICKETS.row(ticket))
+
+    def drop_ticket(self, run_id: str) -> None:
+        self.execute("DELETE FROM agentfsm_tickets WHERE run_id = ?", (run_id,))
+
     def cancels(self, run_ids: Iterable[str]) -> dict[str, bool]:
         which, value = self._among(list(run_ids))
         rows = self.execute(f"SELECT run_id, resumable FROM agentfsm_cancels WHERE run_id {which}", (value,))
@@ -479,6 +507,7 @@ class SqlTransaction(ABC):
     def drop_leftovers(self, before: float) -> None:
         self.execute(_UNUSED_TIMELINES)
         self.execute(_UNUSED_POSITIONS)
+        self.execute("DELETE FROM agentfsm_tickets WHERE lease_until < ?", (before,))
         self.execute(
             """DELETE FROM agentfsm_cancels
             WHERE asked_at < ? AND NOT EXISTS (SELECT 1 FROM agentfsm_runs WHERE id = run_id)""",

@@ -62,6 +62,23 @@ def refund(order="42"):
     return fsm.write(pay, subject=lambda order: order)(order)["id"]
 
 
+def find_refund(effect):
+    found = request("GET", f"/refunds?key={effect.idempotency_key}")
+    return fsm.Applied(found) if "id" in found else fsm.NotApplied()
+
+
+def find_refund_if_up(effect):
+    if not Path("service is up").exists():
+        raise ConnectionError
+    return find_refund(effect)
+
+
+def refund_with_a_lookup(order="42"):
+    think()
+    options = {"subject": lambda order: order, "details": lambda: {"cents": 100}, "reconcile": find_refund_if_up}
+    return fsm.write(pay, **options)(order)["id"]
+
+
 def refund_idempotently():
     return fsm.write(pay, idempotent=True)("42")["id"]
 

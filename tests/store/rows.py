@@ -4,7 +4,7 @@ import sqlite3
 import time
 from contextlib import closing
 
-from agentfsm.machine.effects import Effect
+from agentfsm.machine.effects import Effect, Lookup
 from agentfsm.machine.ledger import Send, Timeline
 from agentfsm.machine.records import Record, Usage
 from agentfsm.machine.step import EffectStatus, StepKind
@@ -18,6 +18,8 @@ RUN = StoredRun(
     stop_reason="cancel",
     phase="refunding",
     final=True,
+    superseded=True,
+    arguments="arguments-1",
     spending=Spending(turns=1, steps=2, tool_calls=3, seconds=4.5, tokens=6, cost=0.07, usage=Usage(8, None, 0.09)),
     attempt=2,
     owner="token-2",
@@ -48,6 +50,8 @@ EFFECT = Effect(
     error="TimeoutError",
     call_mark="mark-1",
     function="function-1",
+    lookup_function="function-2",
+    lookups=(Lookup(1800000001.6, "could not tell"),),
     digest_after="digest-2",
     target="target-1",
     once=60.5,

@@ -11,7 +11,7 @@ from agentfsm.machine.codec import SIZE_LIMIT
 from agentfsm.machine.effects import VOID
 from agentfsm.machine.ledger import FOR_EVER, LAPSE, Timeline
 from agentfsm.machine.step import EffectStatus
-from agentfsm.store.protocol import StoredRun
+from agentfsm.store.protocol import RunFilter, StoredRun, Ticket
 from agentfsm.store.pruning import prune
 from tests.store.rows import EFFECT, RECORDS, RUN, TIMELINE, do, effect, get, ids, keys, put
 
@@ -366,3 +366,31 @@ def test_a_put_after_a_read_stores_all_of_the_new_row(store):
         tx.keep([EFFECT.idempotency_key], "me")
         tx.put_effect(plain)
     assert get(store, "effect", EFFECT.idempotency_key) == plain
+
+
+def test_runs_are_filtered(store):
+    put(store, StoredRun(id="a", conversation="chat", created_at=1, owner="x", lease_until=5))
+    put(store, StoredRun(id="b", created_at=2), StoredRun(id="c", created_at=3, owner="y", lease_until=9))
+    subjects = {"a": "Order 42", "b": 42, "c": ["42", 7]}
+    put(store, *(effect(run_id, run_id=run_id, subject=subject) for run_id, subject in subjects.items()))
+    for only, wanted in [
+        (RunFilter(conversation="chat"), ["a"]),
+        (RunFilter(began_after=1, began_before=3), ["b"]),
+        (RunFilter(lapsed_by=6), ["a"]),
+        (RunFilter(subject="order 42"), ["a"]),
+        (RunFilter(subject="42"), ["b"]),
+        (RunFilter(subject='["42",7]'), ["c"]),
+        (RunFilter(subject="42", conversation="chat"), []),
+    ]:
+        assert ids(get(store, "runs", only=only, limit=9)) == wanted, only
+
+
+def test_tickets_are_kept_by_conversation_until_they_are_dropped_or_old(store):
+    with store.transaction() as tx:
+        for ticket in (Ticket("a", "chat", 1, 5), Ticket("b", "chat", 2, 5), Ticket("c", "other", 1, 5)):
+            tx.put_ticket(ticket)
+        tx.put_ticket(Ticket("b", "chat", 2, 9))
+        tx.drop_ticket("a")
+    assert get(store, "tickets", "chat") == [Ticket("b", "chat", 2, 9)]
+    do(store, "drop_leftovers", 6)
+    assert [len(get(store, "tickets", conversation)) for conversation in ("chat", "other")] == [1, 0]

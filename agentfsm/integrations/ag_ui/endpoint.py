@@ -37,6 +37,7 @@ from agentfsm.store.protocol import Transaction
 
 T = TypeVar("T")
 Disconnect = Literal["cancel", "detach"]
+_NO_STORE = "The server can't reach its store. Try again."
 Args = tuple[Any, ...]
 
 _LOOK_FOR_ANSWERS = 0.5
@@ -193,6 +194,8 @@ class Endpoint:
             raise HTTPException(409, "This thread has a run already. Wait for it, or stop it.") from None
         except SupervisorClosed:
             raise HTTPException(503, "The server is shutting down.") from None
+        except StoreError as error:
+            raise HTTPException(503, _NO_STORE) from error
         self._threads.add(conversation, transcript)
         if self._store.keeps_runs:
             async_backend().spawn(partial(self._resume_when_answered, conversation, transcript, args))
@@ -225,7 +228,7 @@ class Endpoint:
         try:
             return await to_thread.run_sync(call) if self._store.lanes else call()
         except StoreError as error:
-            raise HTTPException(503, "The server can't reach its store. Try again.") from error
+            raise HTTPException(503, _NO_STORE) from error
 
 
 def _run_id(conversation: str, request_id: str) -> str:

@@ -95,6 +95,10 @@ class RunControl:
         with self._attempt.lock:
             self._attempt.keep_history(messages)
 
+    def keep_arguments(self, digest: str) -> None:
+        """Before the start: has this digest of the agent's arguments stored with the run, as its `arguments`."""
+        self._attempt.ledger().session.keep_arguments(digest)
+
     def store_answer(self, keep: Callable[[Transaction, Any], None]) -> None:
         """If the run completes, `keep` is given its answer inside the commit that stores its end."""
         attempt = self._attempt

@@ -88,6 +88,16 @@ def declaration_of(function: object) -> tuple[StepKind, str] | None:
     return getattr(function, "__agentfsm__", None)
 
 
+def write_tool_of(function: object) -> WriteTool | None:
+    return getattr(function, "__agentfsm_write__", None)
+
+
+def may_look_up(function: object) -> bool:
+    """Whether `reconcile` takes the function. It refuses only a write that has no lookup."""
+    tool = write_tool_of(function)
+    return tool is None or tool.spec.reconcile is not None
+
+
 def _decorator(kind: StepKind, function: Any, options: dict[str, Any]) -> Any:
     return partial(make_step, kind, options=options) if function is None else make_step(kind, function, options)
 
@@ -176,4 +186,5 @@ def _wrapper(spec: Spec, tool: WriteTool | None) -> Callable[..., Any]:
         wrapper = generator
     wrapper.__name__ = function_name(function)
     wraps(function)(wrapper).__agentfsm__ = kind, name  # type: ignore[attr-defined]
+    wrapper.__agentfsm_write__ = tool
     return wrapper  # type: ignore[no-any-return]

@@ -1,4 +1,8 @@
-"""Many runs in one process. In a conversation, a run starts only when those before it have ended."""
+"""Many runs in one process. In a conversation, a run starts only when those before it have ended.
+
+A run waits in two lines: this process's, and with a store the one that all processes share (`store.turns`). Runs are
+started one at a time, so that both lines have them in the same order.
+"""
 
 from __future__ import annotations
 
@@ -11,39 +15,27 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 from agentfsm.concurrency.backends import Backend, async_backend
 from agentfsm.concurrency.lock import RunLock, Signal
-from agentfsm.machine.records import Outcome, Record
-from agentfsm.machine.run import ENDS, WORKING
-from agentfsm.runtime.api.observers import Observer
+from agentfsm.machine.records import Outcome
+from agentfsm.machine.run import ENDS
 from agentfsm.runtime.api.run import Run
+from agentfsm.runtime.api.turn import Turn
 from agentfsm.runtime.base.errors import RunStopped
 from agentfsm.runtime.base.functions import function_name, yields
 from agentfsm.runtime.base.limits import count
 from agentfsm.runtime.lifecycle.execution import result_of
+from agentfsm.runtime.persistence.session import SUPERSEDED
 from agentfsm.store.operations import RunExists
+from agentfsm.store.turns import HALTED, Conflict, Policy, Rival
 
-Conflict = Literal["supersede", "queue", "reject"]
-SUPERSEDED, SHUTTING_DOWN = "superseded", "shutdown"
-_ENDING = (*ENDS, "stopping", "closing")
-
-
-class ConversationBusy(Exception):
-    """The conversation has a run, and `on_conflict` was `reject`."""
+SHUTTING_DOWN = "shutdown"
 
 
 class SupervisorClosed(RuntimeError):
     """The supervisor has closed, or begun to, and starts no more runs."""
-
-
-class _Turn(Signal, Observer):
-    """Set when a run may start. One that has been stopped takes no step, so it need not wait."""
-
-    def recorded(self, record: Record, step: object) -> None:
-        if record.stop_reason is not None:
-            self.set()
 
 
 def _check_call(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -57,6 +49,10 @@ def _check_call(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         raise TypeError(f"The agent can't be called as {function_name(agent)}({given}): {error}.") from None
     except ValueError:  # Some built-in functions have no signature.
         pass
+
+
+def _as_rival(run: Run) -> Rival:
+    return Rival(run.id, awaits_answer=bool(run.waiting), stopping=run.state in HALTED)
 
 
 def _key(name: str, value: object) -> str:
@@ -73,14 +69,22 @@ class Supervisor:
     what it did before: a server waits for its open responses first, and would close it too late.
     """
 
-    def __init__(self, *, keep: int = 256, signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT)) -> None:
+    def __init__(
+        self,
+        *,
+        keep: int = 256,
+        signals: Iterable[int] = (signal.SIGTERM, signal.SIGINT),
+        supersede_waiting: bool = True,
+    ) -> None:
+        self._supersede_waiting = supersede_waiting
+        self._starting = threading.RLock()
         self._keep = count("keep", keep)
         self._signals = tuple(signals)
         self._handlers: dict[int, tuple[Any, Any]] = {}
         self._lock = RunLock()
         self._backend: Backend | None = None
         self._runs: dict[str, Run] = {}
-        self._open: dict[Run, _Turn] = {}
+        self._open: dict[Run, Turn] = {}
         self._lines: dict[str, list[Run]] = {}
         self._ended: deque[Run] = deque()
         self._at_close: list[Run] | None = None
@@ -113,7 +117,8 @@ class Supervisor:
     ) -> Run:
         """Returns `run` at once. Its deadline counts from when its turn comes.
 
-        Under any policy, it replaces a run that waits for an answer, and waits for one that is already stopping.
+        Under any policy, it waits for a run that is already stopping, and `supersede_waiting` decides whether it
+        replaces one that waits for an answer. With a store, this blocks for one transaction.
         """
         if on_conflict not in get_args(Conflict):
             raise ValueError(f"on_conflict must be one of {get_args(Conflict)}, not {on_conflict!r}.")
@@ -124,40 +129,37 @@ class Supervisor:
             raise ValueError("A run made inside another is its child, and ends with it. Await its `execute` instead.")
         if self._backend is None:
             raise RuntimeError("This supervisor is not open. Start runs inside `async with supervisor:`.")
-        rivals = self.active(run.conversation) if run.conversation else []
-        waiting = [rival for rival in rivals if rival.waiting]
-        with self._lock:
-            self._enter_line(run, on_conflict, waiting)
-            self._backend.spawn(
-                partial(self._attend, run, self._open[run], partial(run.execute, agent, *args, **kwargs))
-            )
+        policy, turn = Policy(on_conflict, self._supersede_waiting), Turn(run)
+        with self._starting:
+            self._check_new(run)
+            own = {rival.id: rival for rival in (self.active(run.conversation) if run.conversation else ())}
+            replaced = policy.replaced([_as_rival(rival) for rival in own.values()])
+            turn.join(policy, own)
+            with self._lock:
+                self._check_new(run)  # A signal may have closed the supervisor meanwhile.
+                for rival_id in replaced:
+                    own[rival_id].cancel(SUPERSEDED)
+                self._enter_line(run, turn)
+                self._backend.spawn(partial(self._attend, run, turn, partial(run.execute, agent, *args, **kwargs)))
         return run
 
-    def _enter_line(self, run: Run, on_conflict: Conflict, waiting: list[Run]) -> None:
+    def _check_new(self, run: Run) -> None:
         if self._at_close is not None:
             raise SupervisorClosed("This supervisor has closed, so it starts no more runs.")
         namesake = self._runs.get(run.id)
         if run._attempt.agent is not None or (namesake is not None and namesake.state not in ENDS):
             raise RunExists(f"Run {run.id} has been started already. Make a new Run, or continue with Run.resume.")
-        line = self._lines.get(run.conversation or "", [])
-        replaced = list(line) if on_conflict == "supersede" else waiting
-        if on_conflict == "reject" and any(rival.state not in _ENDING and rival not in replaced for rival in line):
-            raise ConversationBusy("This conversation has a run already. Wait for it, or cancel it.")
-        for rival in replaced:
-            rival.cancel(SUPERSEDED)
-        self._runs[run.id], self._open[run] = run, _Turn()
-        if not line:
-            self._open[run].set()
-        if run.conversation is not None:
-            self._lines.setdefault(run.conversation, line).append(run)
 
-    async def _attend(self, run: Run, turn: _Turn, execute: Callable[[], Any]) -> None:
-        backend = async_backend()
+    def _enter_line(self, run: Run, turn: Turn) -> None:
+        self._runs[run.id], self._open[run] = run, turn
+        line = [] if run.conversation is None else self._lines.setdefault(run.conversation, [])
+        if not line:
+            turn.come_first()
+        line.append(run)
+
+    async def _attend(self, run: Run, turn: Turn, execute: Callable[[], Any]) -> None:
         try:
-            if not turn.done:
-                run.observe(turn)
-                if run.state in WORKING:
-                    await backend.wait(turn)
+            await turn.wait(async_backend())
         except BaseException:  # The event loop is shutting down.
             run.cancel(SHUTTING_DOWN, resumable=True)
         try:
@@ -178,7 +180,7 @@ class Supervisor:
             line = self._lines[run.conversation]
             line.remove(run)
             if line:
-                self._open[line[0]].set()
+                self._open[line[0]].come_first()
             else:
                 del self._lines[run.conversation]
         self._ended.append(run)

@@ -30,12 +30,13 @@ from agentfsm.runtime.persistence.worker import PATIENCE, Hear, StoreWorker
 from agentfsm.store import operations, questions
 from agentfsm.store.operations import LEASE, OwnerAlive
 from agentfsm.store.protocol import Store, StoredRun, StoreUnavailable, Transaction
+from agentfsm.store.turns import NotItsTurn
 
 Action = Callable[[Transaction], Any]
 Then = Callable[[Any, Exception | None], object]
 """Gets the action's value, which is `None` if it failed or the run is no longer ours, and the error."""
 
-CANCELLED_BY_ID = "cancelled by id"
+CANCELLED_BY_ID, SUPERSEDED = "cancelled by id", "superseded"
 _LEASE_MARGIN = 0.5
 _FLUSH_DELAY = 0.02
 _WAIT_FOR_LEASE = 0.1
@@ -52,11 +53,13 @@ class StoreSession:
     """The run's own writes that a resume is expected to ask for again."""
     earlier_questions: Sequence[Question] = ()
     """Those that earlier attempts have left open, or answered and unspent."""
-    _resuming = False
+    resuming = False
     _learned: tuple[str, ...] = ()
     _known_earlier: Sequence[str] = ()
     """The keys of the writes that the restored checkpoint takes account of."""
     _has_checkpoint = False
+    _arguments: str | None = None
+    _with_opening: Action | None = None
     _with_ending: Action | None = None
     _row: StoredRun | None = None
     _worker: StoreWorker | None = None
@@ -106,7 +109,7 @@ class StoreSession:
 
     def resume(self, row: StoredRun) -> None:
         """Called outside the lock. A resume that is stopped before its first commit still knows what is uncertain."""
-        self._resuming = True
+        self.resuming = True
         with self.store.transaction(write=False) as tx:
             self.restored, uncertain = tx.checkpoint(row.id), operations.uncertain_of(tx, row.id)
         self._restore(row, uncertain)
@@ -119,8 +122,7 @@ class StoreSession:
 
     def _opened(self, then: Callable[[], None], value: None, error: Exception | None) -> None:
         root = self._root
-        if isinstance(error, OwnerAlive) and self._first_lease in (None, error.lease_until):
-            self._first_lease = error.lease_until  # A dead owner's lease stays as it is, and a live one's moves.
+        if isinstance(error, NotItsTurn) or (isinstance(error, OwnerAlive) and self._may_be_dead(error)):
             root.call_at(root.clock.now() + _WAIT_FOR_LEASE, lambda: None if root.unwinding else self.open(then))
         elif error is not None:
             self._turned_away = True
@@ -128,6 +130,11 @@ class StoreSession:
             root.fail(error)
         else:
             then()
+
+    def _may_be_dead(self, owner: OwnerAlive) -> bool:
+        """A dead owner's lease stays as it is, and a live one's moves."""
+        self._first_lease = self._first_lease or owner.lease_until
+        return self._first_lease == owner.lease_until
 
     def record(self, finding: Finding) -> None:
         self._findings.append(finding)
@@ -181,6 +188,13 @@ class StoreSession:
         if self._worker is not None:
             self._worker.watch_question(question_id, hear)
 
+    def keep_arguments(self, digest: str) -> None:
+        self._arguments = digest
+
+    def add_to_opening(self, action: Action) -> None:
+        """Makes `action` the first part of the commit that takes the run. After `NotItsTurn`, that is tried again."""
+        self._with_opening = action
+
     def add_to_ending(self, action: Action) -> None:
         """Makes `action` part of the commit that stores the run's end."""
         self._with_ending = action
@@ -224,8 +238,8 @@ class StoreSession:
         if self.now() > self._root.machine.lease_until + PATIENCE:
             self.hear_lost()
 
-    def hear_cancel(self, resumable: bool) -> None:
-        self._root.lock.post(partial(self._root.cancel, CANCELLED_BY_ID, resumable))
+    def hear_cancel(self, row: StoredRun | None, resumable: bool) -> None:
+        self._root.lock.post(partial(self._root.cancel, _cause_of_cancel(row), resumable))
 
     def hear_pause(self) -> None:
         self._root.lock.post(partial(self._root.stop_gracefully, "pause"))
@@ -262,7 +276,9 @@ class StoreSession:
     def _take_run(self, worker: StoreWorker) -> None:
         root, asked_at = self._root, self.now()
         with self.store.transaction() as tx:
-            if self._resuming:
+            if self._with_opening is not None:
+                self._with_opening(tx)
+            if self.resuming:
                 row = operations.resume(tx, root.id, self.token)
                 restored, uncertain = tx.checkpoint(root.id), operations.uncertain_of(tx, root.id)
                 own = tx.effects_of(root.id)
@@ -270,11 +286,13 @@ class StoreSession:
             else:
                 phase = None if root.phases is None else root.phases.position.current.phase
                 row = StoredRun(id=root.id, conversation=self.conversation, phase=phase, owner=self.token)
-                row = operations.create(tx, row)
+                row = operations.create(tx, row, stopped=root.machine.stop_reason is not None)
+            if self._arguments is not None:
+                tx.put_run(row := evolve(row, arguments=self._arguments))
             cancel, now = tx.cancels([root.id]).get(root.id), tx.now
         with root.lock:
             self._row, self.reader, self._epoch = row, row.reader, now - asked_at
-            if self._resuming:
+            if self.resuming:
                 self.restored, self._learned = restored, row.learned
                 self.lost_since_checkpoint = [effect for effect in own if is_lost(effect, row.reader)]
                 self._known_earlier = [*row.learned, *(each.idempotency_key for each in own if root.id in each.kept_by)]
@@ -284,7 +302,7 @@ class StoreSession:
                 root.journal.on_entry(self.flush_soon)
                 worker.watch(self)
             if cancel is not None:
-                root.cancel(CANCELLED_BY_ID, cancel)
+                root.cancel(_cause_of_cancel(row), cancel)
 
     def _forget_doubts(self) -> None:
         for effect in self._root.uncertain:
@@ -344,7 +362,7 @@ class StoreSession:
                 for then in committed:
                     then()
             if cancel is not None:
-                root.cancel(CANCELLED_BY_ID, cancel)
+                root.cancel(_cause_of_cancel(row), cancel)
         return value
 
     def _transact_in_memory(self, action: Action | None) -> Any:
@@ -389,6 +407,10 @@ class StoreSession:
             lease_until=max(row.lease_until, now + LEASE),
             updated_at=now,
         )
+
+
+def _cause_of_cancel(row: StoredRun | None) -> str:
+    return SUPERSEDED if row is not None and row.superseded else CANCELLED_BY_ID
 
 
 def _persist(transact: Callable[[], Any], *, until: float) -> tuple[Any, Exception | None]:

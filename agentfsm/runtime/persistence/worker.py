@@ -19,7 +19,7 @@ from agentfsm.concurrency.threads import in_thread
 from agentfsm.machine.questions import Question
 from agentfsm.runtime.base.journal import log
 from agentfsm.store.operations import LEASE
-from agentfsm.store.protocol import Store, StoreError
+from agentfsm.store.protocol import Store, StoredRun, StoreError
 
 PATIENCE = 10.0
 """Seconds for which a store that is unavailable is tried again."""
@@ -44,7 +44,7 @@ class Leaseholder(Protocol):
 
     def hear_silence(self) -> None: ...
 
-    def hear_cancel(self, resumable: bool) -> None: ...
+    def hear_cancel(self, row: StoredRun | None, resumable: bool) -> None: ...
 
     def hear_pause(self) -> None: ...
 
@@ -164,10 +164,11 @@ class StoreWorker:
             askers = self._askers.copy()
         with self._store.transaction(write=False) as tx:
             cancels, pauses = tx.cancels(sessions), tx.pauses(list(sessions))
+            cancelled = {run_id: tx.run(run_id) for run_id in cancels}
             decided = tx.decided_questions(list(askers)) if askers else []
         # Stops go first, so that a question which a cancel has closed never wakes its step.
         for run_id, resumable in cancels.items():
-            sessions[run_id].hear_cancel(resumable)
+            sessions[run_id].hear_cancel(cancelled[run_id], resumable)
         for run_id in pauses:
             sessions[run_id].hear_pause()
         for question in decided:

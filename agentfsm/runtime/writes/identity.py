@@ -57,13 +57,12 @@ class WriteTool:
         """`label` is digested with each call's arguments. Stored digests depend on it, so it must not change."""
         self.spec, self.hint, self._label = spec, hint, label
         own = spec.function if stands_for is None else stands_for
-        function = underlying(own)
-        owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
-        owner = None if inspect.ismodule(owner) else owner
+        owner, self._objects, self._closure, self._function = _examine(own, origin)
         self.parameters = Parameters(spec.function, spec.name, owner)
-        self._objects = [*(own.args if isinstance(own, partial) else ()), *([] if owner is None else [owner])]
-        labels, self._closure = closure_of(function)
-        self._function = digest_of_data([_full_name(function), origin, labels, labels_of(self._objects)])
+        self.lookup_function = "" if spec.reconcile is None else lookup_digest(spec.reconcile)
+
+    def made(self, effect: Effect) -> bool:
+        return effect.tool_name == self.spec.name and Identity(self._function, "", "").may_settle(effect)
 
     @property
     def result_type(self) -> Any:
@@ -107,6 +106,20 @@ class WriteTool:
     def scope_of(self, subject: Any, conversation: str | None, run_id: str) -> str:
         within = [None, None] if self.spec.once else [conversation, None if conversation else run_id]
         return digest_of_data([*within, self.spec.name, _loosely(subject)])
+
+
+def _examine(own: Any, origin: str) -> tuple[Any, list[Any], str, str]:
+    """The object that it is a method of, all that it is bound to, a digest of its closure, and one of the function."""
+    function = underlying(own)
+    owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+    owner = None if inspect.ismodule(owner) else owner
+    objects = [*(own.args if isinstance(own, partial) else ()), *([] if owner is None else [owner])]
+    labels, closure = closure_of(function)
+    return owner, objects, closure, digest_of_data([_full_name(function), origin, labels, labels_of(objects)])
+
+
+def lookup_digest(lookup: Callable[..., Any]) -> str:
+    return _examine(lookup, "")[-1]
 
 
 def _full_name(function: Any) -> list[Any]:

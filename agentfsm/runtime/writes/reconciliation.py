@@ -1,39 +1,32 @@
 """Finds out what became of an uncertain write: by its lookup, else by sending it again, else by undoing it.
 
 It runs in a task or thread of its own, outside the run's lock, so it goes on when the write's caller leaves.
-
-Who wins a race: a lookup's "not applied" is not believed while the first call still runs in this process.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from typing import Any
 
 from attrs import evolve
 
 from agentfsm.concurrency.backends import Backend
-from agentfsm.machine.effects import Applied, Effect, EffectTrigger, NotApplied
+from agentfsm.machine.effects import Effect, EffectTrigger, Lookup
 from agentfsm.machine.run import may_start
 from agentfsm.machine.step import EffectStatus, StepKind
 from agentfsm.runtime.base.functions import function_name
 from agentfsm.runtime.base.journal import tell
-from agentfsm.runtime.base.task import STRAGGLERS, Errand
+from agentfsm.runtime.base.task import Errand
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.step import Step
+from agentfsm.runtime.writes.lookups import Inquiry, answer_of, is_still_sending, time_for_inquiry
 
 Conclusion = tuple[EffectTrigger, Any]
 """The trigger for the write's entry, and the result if that is `CONFIRM`."""
 
 UNKNOWN: Conclusion = (EffectTrigger.DOUBT, None)
 _RESEND_PAUSES = (0.0, 0.1, 0.4)
-_LONGEST_DEFAULT = 60.0
-
-
-class _Inquiry(Errand):
-    absorbs = tuple(StepKind)
 
 
 class _Resend(Errand):
@@ -51,6 +44,7 @@ class _Resend(Errand):
 class Reconciliation:
     resent = False
     undoing = False
+    _looked_up: Lookup | None = None
     _errand: Errand | None = None
     _stopped = False
 
@@ -70,20 +64,19 @@ class Reconciliation:
         if self._spec.reconcile is None:
             return None
         key = self._effect.idempotency_key
-        still_sending = any(task.key == key for task in STRAGGLERS.copy())
-        lookup = await self._run(_Inquiry, partial(self._spec.reconcile, self._effect), key, backend)
-        answer = lookup.error if isinstance(lookup.error, NotApplied) else lookup.result
-        if isinstance(answer, Applied):
-            return EffectTrigger.CONFIRM, answer.result
-        if answer is NotApplied or isinstance(answer, NotApplied):
-            return None if still_sending else (EffectTrigger.RULE_OUT, None)
-        if answer is not None:
-            mend = "Return fsm.Applied(result) or fsm.NotApplied()."
-            problem = f"the lookup {lookup.name} returned a {type(answer).__name__}. {mend}"
-            self._lookup_failed(problem, TypeError(problem))
-        elif isinstance(lookup.error, Exception):
-            self._lookup_failed(f"the lookup {lookup.name} failed with {type(lookup.error).__name__}.", lookup.error)
-        return None
+        was_still_sending = is_still_sending(key)
+        lookup = await self._run(Inquiry, partial(self._spec.reconcile, self._effect), key, backend)
+        answer = answer_of(lookup, was_still_sending=was_still_sending)
+        if lookup.reply.done:
+            self._looked_up = Lookup(self._store_time(), answer.words)
+        if answer.fault is not None:
+            self._lookup_failed(f"the lookup {lookup.name} {answer.words}.", answer.fault)
+        return None if answer.trigger is EffectTrigger.DOUBT else (answer.trigger, answer.result)
+
+    def take_lookup(self) -> Lookup | None:
+        """What its lookup has answered, to be stored once."""
+        lookup, self._looked_up = self._looked_up, None
+        return lookup
 
     def _lookup_failed(self, problem: str, error: Exception) -> None:
         self._attempt.warn(problem)
@@ -115,13 +108,13 @@ class Reconciliation:
             self.undoing = not self._stopped
         # A key must never go out with another payload, so the undoing has its own.
         key = f"{self._effect.idempotency_key}-undo"
-        undoing = await self._run(_Inquiry, partial(self._spec.compensate, self._effect), key, backend)
+        undoing = await self._run(Inquiry, partial(self._spec.compensate, self._effect), key, backend)
         return (EffectTrigger.COMPENSATE, None) if undoing.succeeded else None
 
     async def _run(self, kind: type[Errand], call: partial[Any], key: str, backend: Backend) -> Errand:
         attempt, timeout = self._attempt, self._spec.timeout
-        if kind is _Inquiry:
-            timeout = max(1.0, min(attempt.grace, _LONGEST_DEFAULT), 0.0 if timeout == inf else timeout)
+        if kind is Inquiry:
+            timeout = time_for_inquiry(attempt.grace, timeout)
         loop = partial(attempt.places.loop_for, self._caller)
         errand = kind(attempt, function_name(call), loop, deadline=attempt.clock.now() + timeout, key=key)
         with attempt.lock:

@@ -275,6 +275,12 @@ class SentWrite(Step):
         if self.held is self._sent and (trigger is not EffectTrigger.CONFIRM or self.stages.state in _RECONCILING):
             changes["error"] = type(self.error).__name__ if isinstance(self.error, Exception) else None
             changes["digest_after"] = None if digest_after == self.identity.digest else digest_after
+        if (
+            self.stages.state in _RECONCILING
+            and self._reconciliation
+            and (lookup := self._reconciliation.take_lookup())
+        ):
+            changes["lookups"] = self.held.lookups_with(lookup)
         effect = self._release(trigger, result if self.source is None else NO_RESULT, **changes)
         attempt.set_uncertain(effect, trigger is EffectTrigger.DOUBT)
         if trigger is EffectTrigger.DOUBT and effect.tool_name == self.name:

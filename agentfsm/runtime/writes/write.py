@@ -70,6 +70,7 @@ class Write(SentWrite):
         around = frozenset([task.key for task in parent.lineage()])
         asker = Asker(identity, TOOL_CALL.get() is not None, served.answered if served else None, takes_a_value, around)
         facts = {"tool_name": spec.name, "subject": subject, "once": spec.once, **identity._asdict()}
+        facts["lookup_function"] = tool.lookup_function
         facts["call_id"] = printable(str(served.id)) if served and served.id else None  # PostgreSQL stores no NUL.
         facts["call_mark"] = served.mark() if served and served.mark else None
         self.claim = Claim(self, ledger, asker, scope, facts)
