@@ -22,8 +22,9 @@ from examples.loopback import Payments
 
 ORDERS = 12
 CHECKPOINT_EVERY = 3
-LATEST_KILL = 0.03
-"""Seconds after a worker is ready."""
+MOST_REQUESTS = 4
+LATEST_KILL = 0.005
+"""Seconds after a worker's last request. By the clock alone, a busy machine's kills would come before any work."""
 
 
 def work(path: Path, url: str, job: int, ready) -> None:
@@ -65,14 +66,18 @@ class Trial:
         self.kills: Counter[str] = Counter()
         self.verdicts = 0
 
-    def attempt(self, job: int, kill_after: float | None) -> float | None:
-        """When the job can go on, or `None` if it is done."""
+    def attempt(self, job: int, dice: random.Random | None) -> float | None:
+        """With `dice`, the worker is killed. Returns when the job can go on, or `None` if it is done."""
         ours, theirs = self.processes.Pipe()
         worker = self.processes.Process(target=work, args=(self.path, self.payments.url, job, theirs))
         worker.start()
         theirs.close()
         ours.recv()
-        worker.join(kill_after)
+        if dice:
+            enough = self.payments.calls.total() + dice.randint(0, MOST_REQUESTS)
+            while worker.is_alive() and self.payments.calls.total() < enough:
+                worker.join(0.001)
+        worker.join(dice and dice.uniform(0, LATEST_KILL))
         worker.kill()
         worker.join()
         assert worker.exitcode in (0, -signal.SIGKILL), f"The worker of job {job} failed."
@@ -119,7 +124,7 @@ def main(kills: int = 500) -> None:
                 else:
                     due, job = waiting.popleft()
                     time.sleep(max(0.0, due - time.monotonic()))
-                if (due := trial.attempt(job, dice.uniform(0, LATEST_KILL) if killing else None)) is not None:
+                if (due := trial.attempt(job, dice if killing else None)) is not None:
                     waiting.append((due, job))
             faults = trial.faults(jobs)
     counts = {f"kills {when}": times for when, times in trial.kills.items()}
