@@ -106,6 +106,8 @@ class Trial:
         if struck:
             (run or task).cancel()
         (ending,) = await asyncio.gather(task, return_exceptions=True)
+        if struck and (unwinding := asyncio.all_tasks() - {asyncio.current_task()}):
+            await asyncio.wait(unwinding, timeout=5)  # On a busy machine the turn can outlast so short a grace.
         if crashed:
             await self._chat.restore(saved)
             return await self._turn(prompt, run and fsm.Run.resume(run.id, **self._limits()))
