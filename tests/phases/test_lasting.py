@@ -11,6 +11,7 @@ import pytest
 import agentfsm as fsm
 from agentfsm import Row
 from agentfsm.extension import ToolCall
+from agentfsm.store.sql import SqlTransaction
 from agentfsm.testing import stop_everywhere
 from tests.phases.shop import CHAT, SUPPORT, Shop, find_user, moves, told
 from tests.runtime.kit import echo, stopped, think
@@ -180,3 +181,27 @@ async def test_a_stored_phase_that_the_table_has_lost_is_an_error(store):
     with pytest.raises(fsm.NotResumable, match=r"'serve'.*phase="):
         await fsm.Run(phases=other, conversation="chat", store=store).execute(echo)
     await fsm.Run(phases=other, phase="triage", conversation="chat", store=store).execute(echo)
+
+
+def test_a_run_is_stored_with_its_phase_from_its_first_commit():
+    def stored_phase():
+        with store.transaction(write=False) as tx:
+            return tx.run("job").phase
+
+    store = fsm.open_store(":memory:")
+    assert fsm.Run(id="job", store=store, phases=BY_HAND).execute_sync(stored_phase) == "triage"
+
+
+def test_moves_before_a_checkpoint_that_failed_are_replayed(durable, monkeypatch):
+    def fail(*_):
+        raise fsm.StoreError("The disk is full.")
+
+    def agent():
+        fsm.current_run().fire("decide")
+        fsm.current_run().checkpoint_sync({})
+
+    with monkeypatch.context() as patched, pytest.raises(fsm.StoreError):
+        patched.setattr(SqlTransaction, "put_checkpoint", fail)
+        fsm.Run(id="job", store=durable, phases=BY_HAND).execute_sync(agent)
+    (run := fsm.Run.resume("job", store=durable, phases=BY_HAND)).execute_sync(agent)
+    assert run.phase == "paying"

@@ -113,3 +113,25 @@ async def test_a_child_that_needs_all_of_its_grace_ends_before_its_parent_gives_
     release.set()
     rows = [(record.run_id, record.trigger) async for record in run.events()]
     assert rows.index(("child", "settle")) < rows.index(("parent", "quiesced"))
+
+
+async def test_a_run_that_loses_its_lease_while_it_stops_ends_once(store):
+    ends, started, release = [], Flag(), Flag()
+
+    class Ends(fsm.Observer):
+        def run_ended(self, run):
+            ends.append(run.state)
+
+    async def agent():
+        started.set()
+        await stubborn(release)
+
+    (run := fsm.Run(store=store, grace=0.3)).observe(Ends())
+    async with running(run, agent):
+        await started.wait()
+        take_over(store, run)
+        run.cancel()
+    release.set()
+    await anyio.sleep(0.1)
+    assert ends == ["cancelled"]
+    assert [record.trigger async for record in run.events()].count("owner_lost") >= 1

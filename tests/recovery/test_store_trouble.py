@@ -12,6 +12,7 @@ import pytest
 import agentfsm as fsm
 from agentfsm.store.sqlite import SqliteStore
 from tests.recovery.shop import ANSWER
+from tests.runtime.kit import eventually, running
 
 
 class Turnstile(SqliteStore):
@@ -225,3 +226,29 @@ async def test_checkpoints_are_stored_in_order_on_a_store_with_many_lanes(shop, 
     run = fsm.Run(id="job", store=slow)
     await run.execute(agent)
     assert [int(text) for text in dict.fromkeys(stored) if text] == asked
+
+
+def test_a_run_that_only_waits_makes_no_commits(slow):
+    fsm.Run(store=slow).execute_sync(fsm.read(time.sleep), 0.5)
+    assert slow.commits < 10
+
+
+async def test_an_answer_reaches_its_step_as_it_was_given_though_the_watcher_reads_it_first(slow):
+    run, transaction = fsm.Run(store=slow), slow.transaction
+
+    @fsm.read
+    async def pick():
+        return await fsm.current_step().wait_for_answer("Which seat?")
+
+    @contextmanager
+    def slow_to_return(**options):
+        with transaction(**options) as tx:
+            yield tx
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(1.2)  # The watcher reads the store at least once a second.
+
+    async with running(run, pick) as ending:
+        await eventually(lambda: fsm.questions(slow))
+        slow.transaction = slow_to_return
+        assert run.answer(run.waiting[0].step_id, (12, "A"))
+    assert ending.value == (12, "A")

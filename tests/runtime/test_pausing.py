@@ -138,6 +138,7 @@ async def test_a_question_outlives_a_pause_without_its_arguments(shop):
     with pytest.raises(TypeError, match="True or False"):
         shop.answer(question, "no")
     assert (shop.answer(question), shop.answer(question, False), fsm.questions(shop.store)) == (True, False, [])
+    prune(shop.store, 4e9)
     assert (await shop.resumed().execute(shop.agent), shop.sent) == (["refunded"], [("42", 500)])
 
 

@@ -11,6 +11,7 @@ from types import MethodType
 from xml.etree import ElementTree
 
 import anyio
+import attrs
 import httpx
 import pydantic
 import pytest
@@ -220,6 +221,8 @@ NOT_THE_SAME = {
     "other context objects": (lambda: Injected("alice"), lambda: Injected("bob")),
     "other classes": (lambda: Credit(5), lambda: Debit(5)),
     "other nested classes": (lambda: [Credit(Credit(5))], lambda: [Credit(Debit(5))]),
+    "other attrs classes": (lambda: attrs.make_class("Lock", [])(), lambda: attrs.make_class("Unlock", [])()),
+    "bare objects": (object,) * 2,
     "files": (lambda: io.BytesIO(b"a"),) * 2,
     "generators": (lambda: (each for each in "a"),) * 2,
     "hidden state": (lambda: ElementTree.fromstring("<a/>"),) * 2,
@@ -360,6 +363,7 @@ class Totals:
         *[(str, None), (str, {"id": 1}), (int, 19.99), (bool, "false"), (list[str], "abc"), (Totals, "refused")],
         *[(Totals, Totals({1: 2.5})), (Paid, Paid(order_id=1)), (Paid | Queued, Queued(at=1))],
         (Strict, Strict(day=date(2027, 1, 4))),
+        (set[int], frozenset([1])),
     ],
 )
 async def test_a_replayed_result_is_what_the_write_returned(kept, declared, result):
@@ -393,3 +397,34 @@ async def test_a_lookup_that_cannot_work_is_named(caplog):
         fsm.write(refund, reconcile=lambda order, cents: None)
     await stopped(fsm.Run(), fsm.write(refund, reconcile=lambda effect: {"card": "4242"}))
     assert "returned a dict" in caplog.text and "4242" not in caplog.text
+
+
+@dataclass
+class Person:
+    name: str
+
+    def follow(self, other):
+        return f"{self.name} follows {other.name}"
+
+
+@pytest.mark.parametrize("bound", [False, True])
+@pytest.mark.parametrize(("who", "whom", "other_arguments"), [("cy", "bob", False), ("ann", "cy", True)])
+async def test_self_is_no_argument_and_another_instance_is_one(store, bound, who, whom, other_arguments):
+    async def follow(who, whom):
+        step = fsm.write(Person(who).follow) if bound else partial(fsm.write(Person.follow), Person(who))
+        try:
+            return step(Person(whom))
+        except fsm.AlreadyApplied as told:
+            return "with other arguments" in str(told)
+
+    first, second = partial(follow, "ann", "bob"), partial(follow, who, whom)
+    assert await again_after_a_stop(store, first, second) is other_arguments
+
+
+async def test_two_lambdas_that_call_different_functions_are_not_the_same(store):
+    first, second = (fsm.write(each, name="ask") for each in (lambda: min("ab"), lambda: max("ab")))
+
+    async def call(step):
+        return step()
+
+    assert await again_after_a_stop(store, partial(call, first), partial(call, second)) == ("told", None, False)

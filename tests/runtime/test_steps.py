@@ -14,6 +14,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
+from agentfsm.extension import RunControl
 from agentfsm.machine.codec import to_data
 from agentfsm.runtime.base.journal import BUFFER
 from tests.runtime.kit import Flag, echo, hang, hold, running, statuses, stopped, think, together
@@ -409,3 +410,22 @@ def test_the_import_loads_no_extra_and_a_hung_thread_does_not_keep_the_process()
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60).split())
     assert "agentfsm.runtime.api.run" in loaded
     assert not loaded & {"agentfsm.cli", "agentfsm.diagram", "agentfsm.testing", "cattrs", "typer", "sqlite3", "trio"}
+
+
+async def test_a_steps_end_is_logged_as_news_and_its_record_has_its_time(caplog):
+    caplog.set_level(logging.DEBUG, "agentfsm")
+    await (run := fsm.Run()).execute(fsm.read(anyio.sleep), 0.01)
+    levels = {line.record.dest: line.levelname for line in caplog.records if getattr(line, "tool_name", None)}
+    assert levels == {"running": "DEBUG", "succeeded": "INFO"}
+    assert 0.005 < run.outcome.steps[0].seconds <= run.outcome.seconds
+    assert RunControl(run).agent_name == "sleep"
+
+
+def test_a_read_whose_write_was_never_admitted_is_retried():
+    @fsm.read(retries=1)
+    def careless():
+        fsm.write(print, needs=3600)()
+
+    with pytest.raises(fsm.StepTimedOut):
+        (run := fsm.Run()).execute_sync(careless)
+    assert [step.name for step in run.outcome.steps].count("careless") == 2

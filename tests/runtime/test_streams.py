@@ -430,3 +430,47 @@ async def test_a_write_stream_that_nobody_may_read_is_not_waited_for(when):
     watch = Stopwatch()
     await stopped(run, agent, by=fsm.EffectUncertain)
     assert watch.within(2)
+
+
+class Reader:
+    """A stream that can be closed before its `with` block is left."""
+
+    def __init__(self, *chunks):
+        self.chunks, self.calls = iter(chunks), []
+
+    def __next__(self):
+        return next(self.chunks)
+
+    def __iter__(self):
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.calls.append("exit")
+
+    def close(self):
+        self.calls.append("close")
+
+
+def test_chunks_are_the_streams_own_objects_and_closing_it_does_not_skip_its_exit():
+    reader = Reader(chunk := Reply("one"))
+
+    def agent():
+        with fsm.model(lambda: reader)() as stream:
+            first = next(stream)
+            stream.close()
+        return first
+
+    assert fsm.Run().execute_sync(agent) is chunk
+    assert reader.calls == ["close", "exit"]
+
+
+def test_a_tools_stream_has_no_usage_whatever_its_rows_hold():
+    @fsm.read
+    def invoices():
+        yield {"usage": {"input_tokens": 5, "output_tokens": 5}}
+
+    (run := fsm.Run()).execute_sync(lambda: list(invoices()))
+    assert (run.outcome.steps[0].usage, run.outcome.steps[0].text) == (None, "")

@@ -9,12 +9,14 @@ from functools import partial
 
 import anyio
 import httpx
+import pydantic
 import pytest
 
 import agentfsm as fsm
 from agentfsm.extension import ToolCall, digest
 from agentfsm.runtime.base.task import STRAGGLERS, current_task
 from agentfsm.store.memory import MemoryStore
+from agentfsm.store.pruning import prune
 from examples.loopback import Payments
 from tests.runtime.kit import (
     SLACK,
@@ -672,3 +674,62 @@ async def test_a_step_that_waits_for_a_verdict_is_skipped_in_the_outcome_before_
     outcome = await stopped(run, together, refund, never_woken)
     ended[0].close()
     assert statuses(outcome) == [("refund", "effect_uncertain"), ("echo", "skipped")]
+
+
+async def test_a_stop_interrupts_a_lookup_that_hangs():
+    run, unwound = fsm.Run(grace=0.3), Flag()
+
+    async def look_up(effect):
+        run.cancel()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            unwound.set()
+
+    @fsm.write(reconcile=look_up, timeout=60)
+    async def refund():
+        raise ConnectionError
+
+    await stopped(run, refund, by=fsm.EffectUncertain)
+    with anyio.fail_after(5):
+        await unwound.wait()
+
+
+def test_the_result_of_a_told_write_is_never_serialised():
+    dumped = []
+
+    class Screenshot(pydantic.BaseModel):
+        @pydantic.model_serializer
+        def dump(self):
+            dumped.append(self)
+
+    fsm.Run().execute_sync(fsm.write(lambda: Screenshot(), on_uncertain="tell"))
+    assert not dumped
+
+
+def test_a_completed_run_with_no_conversation_keeps_its_id_until_it_is_pruned_with_its_writes():
+    store = fsm.open_store(":memory:")
+    fsm.Run(id="job", store=store).execute_sync(fsm.write(str))
+    with pytest.raises(fsm.RunExists):
+        fsm.Run(id="job", store=store).execute_sync(str)
+    assert prune(store, 4e9) == (1, 1)
+
+
+def test_no_run_is_resumed_from_inside_another():
+    store = fsm.open_store(":memory:")
+    with pytest.raises(ZeroDivisionError):
+        fsm.Run(id="job", store=store).execute_sync(divmod, 1, 0)
+    with pytest.raises(fsm.NotResumable, match="inside another"):
+        fsm.Run(store=store).execute_sync(fsm.Run.resume, "job", store=store)
+
+
+def test_a_verdict_may_be_repeated_and_not_changed():
+    store = fsm.open_store(":memory:")
+    with pytest.raises(fsm.EffectUncertain):
+        fsm.Run(store=store).execute_sync(fsm.write(divmod), 1, 0)
+    (effect,) = fsm.uncertain(store)
+    for _ in range(2):
+        fsm.resolve(effect.idempotency_key, fsm.Applied("receipt"), store)
+    for verdict in (fsm.Applied("another"), fsm.NotApplied()):
+        with pytest.raises(fsm.CannotResolve):
+            fsm.resolve(effect.idempotency_key, verdict, store)

@@ -46,8 +46,8 @@ class Agent(DetachedTask):
 
     @property
     def active(self) -> bool:
-        """It runs, or may yet be called."""
-        return not self.concluded and (self.running or self.attempt.machine.stop_reason is None)
+        """It runs, and has not been abandoned."""
+        return self.running and not self.concluded
 
     def translate_errors(self, trigger_for: TriggerFor) -> None:
         self._trigger_for = trigger_for

@@ -262,7 +262,7 @@ class Step(DetachedTask):
 
     def heard(self, text: str) -> None:
         """A chunk of a stream that its function reads by itself."""
-        if self.running and not self.interrupted:
+        if self.running:
             self.watch(self.spec.idle, "idle")
             if text:
                 self._keep_text(text)
