@@ -12,7 +12,7 @@ import requests
 
 import agentfsm as fsm
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED, Answered, Asked, ErrorResult, Policy, Result
-from agentfsm.integrations.core.history import holds_result, mark_of
+from agentfsm.integrations.core.history import holds_result, mark_of, results_in
 from agentfsm.integrations.core.refusals import turns_down
 from agentfsm.integrations.core.seams import require
 
@@ -127,7 +127,7 @@ DONE = Answered("a", "cancelled")
 )
 def test_a_call_is_found_by_its_id_tool_and_arguments(before, after, held):
     mark = mark_of(CANCEL, lambda: [*before, CANCEL])
-    assert holds_result(lambda: [*before, *after], mark) is held
+    assert holds_result(results_in(lambda: [*before, *after]), mark) is held
 
 
 # Declarations

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
-from agentfsm import StepError, StepStatus
+from agentfsm import Effect, StepError, StepStatus
 from agentfsm.extension import RunControl, ToolCall
-from agentfsm.integrations.core.history import Asked, History, holds_result, mark_of
+from agentfsm.integrations.core.history import Asked, History, holds_result, mark_of, results_in
 from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
 
@@ -43,13 +44,20 @@ class Call:
         self._policy = policy
         self._is_declared = True
         self._handling: BaseException | None = None
+        self._history = history
+        self._results: Counter[str] | None = None
         self._tool_call = ToolCall(
             asked.id,
             reply=reply,
             turned_down=lambda error: policy.turns_down(self.name, error, self._is_declared, self._handling),
             mark=partial(mark_of, asked, history),
-            answered=lambda effect: holds_result(history, effect.call_mark),
+            answered=self._has_result_of,
         )
+
+    def _has_result_of(self, effect: Effect) -> bool:
+        if self._results is None:  # It is read once, since one call may be asked about many lost writes.
+            self._results = results_in(self._history)
+        return holds_result(self._results, effect.call_mark)
 
     @contextmanager
     def serving(self, function: Callable[..., Any] | None = None) -> Iterator[None]:

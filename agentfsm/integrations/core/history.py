@@ -7,6 +7,7 @@ that had a result before it was made, so that none of those can be taken for its
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -42,11 +43,15 @@ def mark_of(call: Asked, history: History) -> str:
     return f"{identity}:{earlier}"
 
 
-def holds_result(history: History, mark: str | None) -> bool:
+def results_in(history: History) -> Counter[str]:
+    return Counter(map(_identity, _with_results(history)))
+
+
+def holds_result(results: Counter[str], mark: str | None) -> bool:
     if mark is None:
         return False
     identity, _, earlier = mark.partition(":")
-    return sum(_identity(each) == identity for each in _with_results(history)) > int(earlier)
+    return results[identity] > int(earlier)
 
 
 def _with_results(history: History) -> list[Asked]:

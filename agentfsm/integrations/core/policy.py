@@ -175,9 +175,7 @@ class Policy:
 
 
 def _placed(function: Callable[..., Any]) -> dict[str, Any]:
-    """Async code gets a task of its own. In the framework's task it would be cancelled twice, by the run and then by
-    the framework, and the second cancel would cut its cleanup short.
-    """
+    """Async code gets a task of its own, so that the framework can unwind and save its history though a tool hangs."""
     return {"thread": "own"} if is_async(function) else {}
 
 
