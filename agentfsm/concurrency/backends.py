@@ -25,6 +25,9 @@ T = TypeVar("T")
 Body = Callable[[], Coroutine[Any, Any, None]]
 """What a detached task runs. It raises nothing."""
 
+_PASSES_TO_PASS_ON = 16
+"""Passes of an asyncio loop in which a cancel gets down through nested task groups."""
+
 
 @interruptible
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -42,6 +45,10 @@ class Scope(Call):
 
     def cancel(self) -> None:
         """Cancels the call once, unless it has ended by the time that the cancel arrives."""
+
+    def cancel_after_its_caller(self) -> None:
+        """The same, for a call whose caller is being cancelled too, and may pass that cancel on to it."""
+        self.cancel()
 
     def abandon(self) -> None:
         """Leaves a cancelled call in peace."""
@@ -218,6 +225,17 @@ class _AsyncioScope(Scope):
     def cancel(self) -> None:
         # A task that cancels itself would get the error at its next await, which may be after this call has ended.
         self._backend.call(self._deliver, not_from=self._task)
+
+    def cancel_after_its_caller(self) -> None:
+        self._backend.call(lambda: self._deliver_unless_passed_on(self._task.cancelling(), _PASSES_TO_PASS_ON))
+
+    def _deliver_unless_passed_on(self, cancels: int, passes_left: int) -> None:
+        if self._task.cancelling() > cancels:  # A second cancel would abort the call's `finally`.
+            return
+        if passes_left:
+            self._backend.loop.call_soon(self._deliver_unless_passed_on, cancels, passes_left - 1)
+        else:
+            self._deliver()
 
     def is_current(self) -> bool:
         return super().is_current() and self._backend.current_task() is self._task

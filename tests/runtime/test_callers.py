@@ -202,3 +202,28 @@ async def test_an_abandoned_task_that_shares_the_loop_is_not_interrupted_once_th
     release.set()
     await eventually(lambda: not run.outcome.still_running)
     assert run.outcome.steps[0].result == "receipt"
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])  # On trio, a cleanup that awaits needs a shield anyway.
+@pytest.mark.parametrize("around", ["agent", "read", "child run"])
+async def test_a_read_in_a_task_group_is_cancelled_once_so_its_cleanup_can_await(anyio_backend, around):
+    run, cleaned, entered = fsm.Run(grace=60), [], []
+
+    @fsm.read
+    async def fetch(seconds):
+        try:
+            entered.append(seconds)
+            await asyncio.sleep(60)
+        finally:
+            cleaned.append(await asyncio.sleep(seconds, seconds))
+
+    async def fan_out():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fetch(0))
+            group.create_task(fetch(0.05))
+
+    agent = {"agent": fan_out, "read": fsm.read(fan_out), "child run": lambda: fsm.Run().execute(fan_out)}[around]
+    async with running(run, agent):
+        await eventually(lambda: len(entered) == 2)
+        run.cancel()
+    assert cleaned == [0, 0.05]

@@ -302,7 +302,7 @@ class DetachedTask:
             for task in list(self.nested or ()):
                 task.orphan()
             if self._scope is not None and self.backend is not None:
-                self._scope.cancel() if self.backend.is_loop else self.hang_up(self._scope)
+                self._reach(self._scope, self.backend)
             elif self.running:
                 self.drop_parked()
         elif patience == inf:
@@ -312,6 +312,14 @@ class DetachedTask:
                 self._set_timer(self.attempt.clock.now() + patience, self.abandon)
             else:
                 self.abandon()
+
+    def _reach(self, scope: Scope, backend: Backend) -> None:
+        if not backend.is_loop:
+            self.hang_up(scope)
+        elif self.holds_up is not None and self.holds_up.interrupted:
+            scope.cancel_after_its_caller()
+        else:
+            scope.cancel()
 
     def hang_up(self, scope: Scope) -> None:
         """Sync code has been interrupted."""
