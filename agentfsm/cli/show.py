@@ -47,6 +47,7 @@ def show(
             *map(notice_lines, account.notices),
             labelled(account.facts, account.next_commands),
             table(["WRITE", "STATUS", "KEY"], account.writes),
+            *map(notice_lines, account.looked_up),
             *([attempt.title] * (len(attempts) > 1) + _history(attempt) for attempt in attempts),
         )
 

@@ -56,7 +56,8 @@ def account_page(account: Account, phases: Definition | None = None) -> str:
         why=escape(account.why),
         notices="".join(map(_notice, account.notices)),
         facts=_labelled(account.facts, account.next_commands),
-        writes=table(["Write", "Status", "Key"], account.writes),
+        writes=table(["Write", "Status", "Key"], account.writes)
+        + "".join(_folded(each.text, _labelled(each.facts, {})) for each in account.looked_up),
         steps="".join(_timeline(attempt, titled=len(attempts) > 1) for attempt in attempts) or "<p>None.</p>",
         paths=_path("path", "run's table", path) + _path("phases", "phases", phase_path),
         diagrams=_diagram(RUN, path) + (_diagram(phases, phase_path) if phases else ""),

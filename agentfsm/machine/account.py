@@ -67,20 +67,21 @@ class Attempt:
 
 
 def doubt(effect: Effect, command: Command) -> Notice:
-    key = effect.idempotency_key
+    resolve = partial(command, "resolve", effect.idempotency_key)
+    verdicts = {"If it did": resolve("--applied"), "If not": resolve("--not-applied")}
+    return Notice(f"May have happened: {effect.title}", _facts_of(effect), verdicts)
+
+
+def _facts_of(effect: Effect) -> dict[str, object]:
     facts = {
-        "Key": key,
+        "Key": effect.idempotency_key,
         "Details": _as_json(effect.details),
         "Sent": moment(effect.sent_at),
         "Raised": effect.error,
         "Run": _whereabouts(effect.run_id, effect.conversation),
         **{f"Lookup {n}": f"{moment(each.at)}: {each.answer}" for n, each in enumerate(effect.lookups, 1)},
     }
-    return Notice(
-        f"May have happened: {effect.title}",
-        {label: fact for label, fact in facts.items() if fact is not None},
-        {"If it did": command("resolve", key, "--applied"), "If not": command("resolve", key, "--not-applied")},
-    )
+    return {label: fact for label, fact in facts.items() if fact is not None}
 
 
 def _as_json(details: object) -> str | None:
@@ -159,6 +160,12 @@ class Account:
     @property
     def doubts(self) -> list[Notice]:
         return [doubt(effect, self.command) for effect in self.effects if effect.status is EffectStatus.UNCERTAIN]
+
+    @property
+    def looked_up(self) -> list[Notice]:
+        """The writes that have been looked up, and are no longer uncertain."""
+        settled = (effect for effect in self.effects if effect.lookups and effect.status is not EffectStatus.UNCERTAIN)
+        return [Notice(f"Looked up, and now {effect.status}: {effect.title}", _facts_of(effect)) for effect in settled]
 
     @property
     def notices(self) -> list[Notice]:

@@ -298,9 +298,10 @@ def resolve(tx: Transaction, key: str, *, applied: bool, result: str | None, by:
     return effect
 
 
-def record_lookup(tx: Transaction, finding: Finding, lookup: Lookup, *, by: str, journal: bool) -> Effect:
-    """Stores what a lookup outside any run has answered. Returns the effect as it is now."""
-    stored = tx.effect(finding.taken.idempotency_key) or finding.taken
+def record_lookup(tx: Transaction, finding: Finding, lookup: Lookup, *, by: str, journal: bool) -> Effect | None:
+    """Stores what a lookup outside any run has answered. Returns the effect, unless it was settled and let go."""
+    if (stored := tx.effect(finding.taken.idempotency_key)) is None:
+        return None
     settled = None if finding.trigger is EffectTrigger.DOUBT else finding.applied_to(stored, tx.now)
     tx.put_effect(effect := evolve(settled or stored, lookups=stored.lookups_with(lookup)))
     if journal and settled is not None and stored.status is EffectStatus.UNCERTAIN:

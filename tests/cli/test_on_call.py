@@ -22,6 +22,7 @@ def test_a_doubt_is_explained_looked_up_and_resumed(cli, tmp_path):
     [settled] = json.loads(cli("reconcile agents.py --json").out)
     assert (settled["status"], settled["lookups"][-1]["answer"]) == ("confirmed", "said applied")
     assert "(settled, awaiting resume)" in cli("runs").out and "confirmed by find_refund_if_up" in cli("show job").out
+    assert all("said applied" in cli(f"show job {form}").out for form in ("", "--html"))
 
     assert "--new-arguments" in cli(f"resume job {AGENT} 24", 2).err
     assert (cli(f"resume job {AGENT} 42").out, len(cli.payments.keys)) == ("re_1\n", 1)

@@ -135,14 +135,12 @@ import os, sys, anyio, agentfsm as fsm
 
 @fsm.write
 async def work(seconds):
-    mark = os.open(sys.argv[2], os.O_CREAT | os.O_EXCL)  # It fails if another run is at work.
-    try:
-        print("working", flush=True)
-        await anyio.sleep(seconds)
-    finally:
-        os.close(mark), os.unlink(sys.argv[2])
+    print("working", flush=True)
+    await anyio.sleep(seconds)
 
 async def agent(seconds):
+    os.mkdir(sys.argv[2])  # It fails unless every earlier run has made its last cleanup.
+    fsm.current_run().on_dispose(lambda: os.rmdir(sys.argv[2]))
     try:
         await work(seconds)
     except fsm.AlreadyApplied:

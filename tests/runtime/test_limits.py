@@ -198,6 +198,14 @@ def test_no_step_starts_once_the_signal_is_set_in_a_child_either():
     assert landed == []
 
 
+async def test_a_run_whose_signal_was_set_before_its_start_is_stored_as_cancelled():
+    signal, store = threading.Event(), MemoryStore(keeps_runs=True)
+    signal.set()
+    assert (await stopped(fsm.Run(id="job", signal=signal, store=store), echo)).stored
+    with store.transaction(write=False) as tx:
+        assert (tx.run("job").state, tx.run("job").owner) == ("cancelled", None)
+
+
 @pytest.mark.parametrize("signal", [2, threading.Event])
 def test_a_signal_must_be_an_event(signal):
     with pytest.raises(TypeError, match="must be an Event"):

@@ -319,6 +319,11 @@ def test_an_answer_that_was_not_streamed_is_sent_at_the_end(serve):
     assert serve(lambda request, user: f"Hello, {user}.").ask("Hello").text == "Hello, customer."
 
 
+def test_a_closing_answer_is_sent(serve):
+    client = serve(lambda request, user: fsm.model(str)("In short."), max_turns=0, closing_answer=True)
+    assert client.ask("Hello").text == "In short."
+
+
 def test_an_answer_that_differs_from_the_streamed_text_follows_it(serve):
     @fsm.model
     def talk():

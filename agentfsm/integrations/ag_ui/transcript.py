@@ -187,7 +187,7 @@ class Transcript(Observer):
     async def finish(self, runs: Supervisor) -> None:
         """Ends the last part, if the run has ended. This is called outside the run's lock."""
         answer = None
-        if self.run.state in ("completed", "over_budget"):
+        if self.run.state in ("completed", "max_turns", "over_budget"):
             with suppress(Exception):
                 answer = await runs.result(self.run)
         with self.lock:

@@ -84,7 +84,7 @@ async def _sweep(attempt: AttemptCore, sources: list[_Source], store: Store) -> 
             effect = stored and operations.current(tx, stored)
         if effect is not None and effect.status is EffectStatus.UNCERTAIN:
             looked_up.append(_record(store, effect, await _ask(attempt, source, effect), function_name(source.look_up)))
-    return looked_up
+    return [effect for effect in looked_up if effect is not None]
 
 
 def _source_for(doubt: Effect, sources: list[_Source], attempt: AttemptCore) -> _Source | None:
@@ -114,7 +114,7 @@ async def _ask(attempt: AttemptCore, source: _Source, effect: Effect) -> Answer:
     return answer_of(lookup, was_still_sending=was_still_sending)
 
 
-def _record(store: Store, effect: Effect, answer: Answer, name: str) -> Effect:
+def _record(store: Store, effect: Effect, answer: Answer, name: str) -> Effect | None:
     result = stored_form(answer.result) if answer.trigger is EffectTrigger.CONFIRM else None
     finding = Finding(effect, answer.trigger, {"result": result})
     with store.transaction(durable=True) as tx:

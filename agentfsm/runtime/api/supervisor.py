@@ -132,7 +132,8 @@ class Supervisor:
         policy, turn = Policy(on_conflict, self._supersede_waiting), Turn(run)
         with self._starting:
             self._check_new(run)
-            own = {rival.id: rival for rival in (self.active(run.conversation) if run.conversation else ())}
+            with self._lock:  # Those that have just ended count too, since the store may not know that yet.
+                own = {rival.id: rival for rival in self._lines.get(run.conversation or "", ())}
             replaced = policy.replaced([_as_rival(rival) for rival in own.values()])
             turn.join(policy, own)
             with self._lock:

@@ -287,13 +287,16 @@ class AttemptCore(ABC):
         if now + seconds < outer:
             self._deadline_timer = self.call_at(now + seconds, self.notice_deadline)
         if self.machine.signal is not None:
-            self._poll_signal()
+            self._poll_signal_soon()
+
+    def _poll_signal_soon(self) -> None:
+        """In real time, since whoever sets the signal knows of no virtual clock."""
+        SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + _SIGNAL_POLL, partial(self.lock.post, self._poll_signal))
 
     def _poll_signal(self) -> None:
-        """In real time, since whoever sets the signal knows of no virtual clock."""
-        self.notice_deadline()
         if self.unwinding is None:
-            SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + _SIGNAL_POLL, partial(self.lock.post, self._poll_signal))
+            self.notice_deadline()
+            self._poll_signal_soon()
 
     def stop_clock(self) -> None:
         if self._deadline_timer is not None:
