@@ -96,7 +96,7 @@ def test_a_write_whose_process_was_killed_comes_up_for_review_only_then(cli):
     process.wait()
     age(cli, "job", 60)
     assert [effect["idempotency_key"] for effect in cli("review --json").data] == cli.payments.keys
-    assert "(owner lost)" in cli("runs").out
+    assert "(owner lost, in doubt)" in cli("runs --owner-lost").out
     shown, page = cli("show job").out, cli("show job --html").out
     for words in ("(owner lost)", "has gone silent", "May have happened: pay for 42", "agentfsm resume job"):
         assert words in shown and words in page
@@ -110,7 +110,7 @@ def test_cancel_stops_a_run_in_another_process(cli, resumable):
     ended = cli(f"cancel {run['id'][:6]} --wait --json" + " --resumable" * resumable).data
     assert (ended["id"], ended["state"], ended["resumable"]) == (run["id"], "cancelled", resumable)
     assert process.finish().returncode == 3
-    cli(f"resume '{run['id'][:6].upper()} ' agents.py:echo hi", 0 if resumable else 2)
+    cli(f"resume '{run['id'][:6].upper()} ' agents.py:echo hi --new-arguments", 0 if resumable else 2)
 
 
 def test_cancel_says_when_it_has_made_an_end_final(cli):

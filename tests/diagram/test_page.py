@@ -74,8 +74,8 @@ def test_the_rows_taken_are_numbered_on_the_diagram(page, show):
     assert page.title() == "Run r1: effect_uncertain"
     labels = [" ".join(text.split()) for text in page.locator("svg .label.marked").all_text_contents()]
     assert set(labels) >= {
-        "start_model [may_start, turns_left, budget_left] by agent #1 #5",
-        "start_tool [may_start, tool_budget_left] by agent #3 #7",
+        "start_model [may_start, turns_left, budget_left, not limit_met] by agent #1 #5",
+        "start_tool [may_start, tool_budget_left, not limit_met] by agent #3 #7",
         "step_ended [idle] #2 #6",
         "step_ended [idle]¹ #4",
     }
