@@ -108,12 +108,12 @@ def resume(
             stored = tx.run(id := full_id(tx, id, to_change=True))
         if stored is not None and stored.phase is not None and phases is None:
             refuse(f"Run {id} is in the phase {stored.phase!r}. Name its phases with --phases FILE.py:NAME.")
+        resumed = Run.resume(id, store=store, **limits)
         if stored is not None and stored.arguments not in (None, launch.digest_for(id)) and not new_arguments:
             refuse(
                 f"Run {id} was started with other arguments, and these could make it write to something else. "
                 "Give it the same ones, or add --new-arguments if you mean it."
             )
-        resumed = Run.resume(id, store=store, **limits)
     if stored is not None and stored.owner is not None and not quiet:
         launch.screen.line("This run has not ended. It is resumed only if its process has gone silent.")
     launch.see_through(resumed, grace)
