@@ -17,7 +17,8 @@ from agentfsm.testing.coverage import uncounted
 from agentfsm.testing.search import Move, RowKey
 
 NO_START = "No step starts after a stop, past the deadline or without the lease."
-TURNS = "No model call starts once the turns are used."
+TURNS = "No model call starts once the turns are used, but for a closing answer."
+CLOSING = "A run that has met a limit admits no tool, and one model call."
 FIRST_REASON = "The first reason wins, and only a hard stop replaces a graceful one."
 HONEST_RUN = "A run ends in effect_uncertain if a write is uncertain, and otherwise as its reason says."
 HONEST_STEP = "A write that was sent and not answered is uncertain."
@@ -33,7 +34,7 @@ _END_BY_REASON = {
     "max_turns": "max_turns",
     "budget": "over_budget",
 }
-_STARTS = ("start_model", "start_tool", "start", "ask", "answer")
+_STARTS = ("start_model", "start_tool", "start_closing_call", "start", "ask", "answer")
 _BARS = ("past the deadline", "without the lease", "inside a stopped run")
 _EVIDENCE = ("confirm", "rule_out", "compensate")
 
@@ -52,12 +53,14 @@ class Configuration(NamedTuple):
     """A graceful stop has run its course, so there is nothing left for a hard one to replace."""
     steps: tuple[Step, ...] = ()
     """Those that are open or uncertain. Every other step is forgotten."""
+    closing_calls: int | None = None
+    """How many it has made since it met a limit. `None` before that, and again once it has stopped."""
 
 
 class Contract:
     """Time, the lease and the turns are chosen afresh at each start, which covers every way in which they can pass."""
 
-    invariants = (NO_START, TURNS, FIRST_REASON, HONEST_RUN, HONEST_STEP, NOTHING_LOST)
+    invariants = (NO_START, TURNS, CLOSING, FIRST_REASON, HONEST_RUN, HONEST_STEP, NOTHING_LOST)
 
     def __init__(self, run: Definition = RUN, step: Definition = STEP, *, steps: int = 3) -> None:
         self.run, self.step = self.definitions = uncounted(run), uncounted(step)
@@ -79,7 +82,10 @@ class Contract:
     def _events(self, at: Configuration) -> Iterator[Event]:
         for trigger in (*_GRACEFUL, *_HARD[:-1], "finish", "owner_lost", "drained", "quiesced", "settle", "resume"):
             yield Event(self, at).on_run(trigger)
+        yield Event(self, at).meet_limit()
         if len(at.steps) < self.most_steps:
+            for bar in (None, *_BARS):
+                yield Event(self, at, bar).closing_call()
             for kind in StepKind:
                 for bar in (None, *_BARS, *(["with no turn left"] if kind is StepKind.MODEL else [])):
                     yield Event(self, at, bar).new_step(kind)
@@ -98,11 +104,13 @@ class Event:
     def __init__(self, contract: Contract, at: Configuration, bar: str | None = None) -> None:
         self.contract, self.at, self.bar = contract, at, bar
         self.reason, self.drained, self.steps = at.reason, at.drained, at.steps
+        self.closing_calls = at.closing_calls
         self.what = ""
         self.rows: list[RowKey] = []
         self.broken: list[str] = []
         run = self.run = RunMachine(definition=contract.run, state=at.state)
         run.stop_reason = at.reason
+        run.limit_met, run.closing_call_left = at.closing_calls is not None, not at.closing_calls
         for step in at.steps:
             run.models += step.kind is StepKind.MODEL
             run.tools += step.open and step.kind is not StepKind.MODEL
@@ -133,7 +141,21 @@ class Event:
     def new_step(self, kind: StepKind) -> Event:
         self.what = f"a {kind} step is asked for"
         if self._fire(self.run, "start_model" if kind is StepKind.MODEL else "start_tool"):
+            self._require(CLOSING, self.closing_calls is None)
             self.steps = tuple(sorted((*self.steps, Step(kind))))
+        return self
+
+    def meet_limit(self) -> Event:
+        self.what = "a limit is met"
+        if self._fire(self.run, "meet_limit"):
+            self.closing_calls = self.closing_calls or 0
+        return self
+
+    def closing_call(self) -> Event:
+        self.what = "the closing call is asked for"
+        if self._fire(self.run, "start_closing_call"):
+            self._require(CLOSING, self.closing_calls == 0)
+            self.closing_calls, self.steps = 1, tuple(sorted((*self.steps, Step(StepKind.MODEL))))
         return self
 
     def on_step(self, step: Step, trigger: str) -> Event:
@@ -180,7 +202,7 @@ class Event:
             self._require(HONEST_RUN, run.state == honest)
         rows = "; ".join([f"{name} {source}: {row}" for name, source, row in self.rows]) or "refused"
         drained = self.drained and self.reason in _GRACEFUL
-        to = Configuration(run.state, self.reason, drained, self.steps)
+        to = Configuration(run.state, self.reason, drained, self.steps, None if self.reason else self.closing_calls)
         return Move(f"{self.what}{f' {self.bar}' if self.bar else ''} ({rows})", to, self.rows, self.broken)
 
     def _asked_to_stop(self, trigger: str) -> None:

@@ -228,7 +228,7 @@ def test_guard_values_are_found_exactly_when_trying_them_all_finds_some(take, sk
 
 def test_our_own_tables_keep_the_contract():
     report = check(RUN)
-    assert (report.name, report.complete, len(report.invariants)) == ("run and step", True, 6)
+    assert (report.name, report.complete, len(report.invariants)) == ("run and step", True, 7)
 
 
 def with_row(definition, row):
@@ -251,6 +251,7 @@ SABOTAGE = {
     "the guard ignores the clock": (contract.NO_START, 1, with_guard(RUN, may_start=lambda run: True)),
     "a pending step ignores its run": (contract.NO_START, 2, with_guard(STEP, run_allows=lambda step: True)),
     "the turns are not counted": (contract.TURNS, 1, with_guard(RUN, turns_left=lambda run: True)),
+    "the closing call repeats": (contract.CLOSING, 4, with_guard(RUN, closing_call_left=lambda run: True)),
     "a second hard stop wins": (contract.FIRST_REASON, 2, with_row(RUN, Row("deadline", "stopping"))),
     "a cancel after the return wins": (contract.FIRST_REASON, 2, with_row(RUN, Row("cancel", "closing"))),
     "a graceful stop blocks a cancel": (contract.FIRST_REASON, 2, without(RUN, "cancel", "draining")),
