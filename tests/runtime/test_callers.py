@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from tests.runtime.kit import Flag, echo, eventually, running, statuses, stopped, stubborn, think
+from tests.runtime.kit import Flag, echo, eventually, running, statuses, stopped, stubborn, think, together
 
 USER = ContextVar("user", default=None)
 
@@ -64,7 +64,7 @@ async def test_a_context_variable_that_a_step_sets_reaches_its_caller(step, sync
     assert await fsm.Run().execute(agent) == ("alice", "and steps still work")
 
 
-async def test_a_step_in_its_callers_task_unwinds_before_the_agent_is_cancelled():
+async def test_a_step_in_its_callers_task_unwinds_before_the_agent_is_cancelled(anyio_backend):
     run, order = fsm.Run(grace=60), []
 
     @fsm.read
@@ -79,8 +79,11 @@ async def test_a_step_in_its_callers_task_unwinds_before_the_agent_is_cancelled(
 
     async def agent():
         try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(fetch)
+            if anyio_backend == "asyncio":  # Its own task group cancels through a shield.
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(fetch())
+            else:
+                await together(fetch)
         finally:
             order.append("agent")
 
