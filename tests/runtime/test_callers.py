@@ -65,12 +65,12 @@ async def test_a_context_variable_that_a_step_sets_reaches_its_caller(step, sync
 
 
 async def test_a_step_in_its_callers_task_unwinds_before_the_agent_is_cancelled(anyio_backend):
-    run, order = fsm.Run(grace=60), []
+    run, order, started = fsm.Run(grace=60), [], Flag()
 
     @fsm.read
     async def fetch():
         try:
-            run.cancel()
+            started.set()
             await anyio.sleep_forever()
         finally:
             with anyio.CancelScope(shield=True):
@@ -87,7 +87,9 @@ async def test_a_step_in_its_callers_task_unwinds_before_the_agent_is_cancelled(
         finally:
             order.append("agent")
 
-    await stopped(run, agent, by=fsm.RunCancelled)
+    async with running(run, agent):
+        await started.wait()
+        run.cancel()
     assert order == ["closed", "agent"]
 
 
