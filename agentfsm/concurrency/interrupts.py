@@ -12,6 +12,7 @@ setting an exception, and take it back if that thread is no longer where it was.
 from __future__ import annotations
 
 import dis
+import gc
 import signal
 import sys
 import threading
@@ -61,8 +62,19 @@ class Call:
         return self.is_open and any(variable is self for variable in list(top.f_locals.values()))
 
     def top_frame(self) -> FrameType | None:
-        top = sys._current_frames().get(self.thread)
+        top = _top_frames().get(self.thread)
         return top if self.is_at(top) else None
+
+
+def _top_frames() -> dict[int, FrameType]:
+    """Early releases of Python 3.11 can deadlock the process if the collector runs meanwhile (CPython's gh-106883)."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:
