@@ -43,11 +43,11 @@ async def replay(agent, declarations, episodes, transcripts):
     return counts
 
 
-def row(title, counts):
+def row(title, faults, counts):
     total = sum(counts.values(), Counter())
     each = ", ".join(str(counts[fault]["duplicates"]) for fault in FAULTS)
     cells = {**total, "duplicates": f"{total['duplicates']} ({each})" if total["duplicates"] else 0}
-    return [title, *(cells.get(kind, 0) for kind in (*BROKEN, "person needed"))]
+    return [title, faults, *(cells.get(kind, 0) for kind in (*BROKEN, "person needed"))]
 
 
 def options():
@@ -66,7 +66,7 @@ def main():
     count = min(given.sample or len(checkout.episodes), len(checkout.episodes))
     episodes = [Episode(checkout, each) for each in random.Random(given.seed).sample(checkout.episodes, count)]
     writes = sum(episode.writes for episode in episodes)
-    print(f"{len(episodes)} episodes with {writes} writes: {writes * len(FAULTS):,} faults in each row.\n")
+    print(f"{len(episodes)} episodes with {writes} writes.\n")
     declared = {"reads": checkout.tools.keys() - WRITES.keys(), "writes": WRITES}
     rows, broken = [], False
     for name in given.agents:
@@ -77,9 +77,9 @@ def main():
             began = time.process_time()
             counts = asyncio.run(replay(agent, declarations, episodes, transcripts))
             broken |= declarations is not None and any(each[kind] for each in counts.values() for kind in BROKEN)
-            rows.append(row(title, counts))
+            rows.append(row(title, writes * len(FAULTS), counts))
             print(f"{rows[-1]} in {time.process_time() - began:.0f} s of CPU", file=sys.stderr)
-    table(["", *BROKEN, "person needed"], rows)
+    table(["", "faults", *BROKEN, "person needed"], rows)
     print(f"In brackets: the duplicates after a {', a '.join(FAULTS)}.\n")
     if broken:
         sys.exit("A guarded agent broke a promise.")
