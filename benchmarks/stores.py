@@ -22,6 +22,7 @@ from benchmarks.measure import folder_on_disk, seconds, table
 WRITES = 2000
 CANCELS = 100
 QUESTIONS = 100
+DOUBTS = 1000
 RUNS = 100_000
 FORMAT_1 = Path(__file__).parent.parent / "tests/store/format_1/sqlite.sql"
 
@@ -180,6 +181,27 @@ def questions(folder: Path) -> None:
     table([f"A stored question, of {QUESTIONS}", "median"], rows)
 
 
+def doubts(folder: Path) -> None:
+    answers: list[fsm.Applied | None] = [None]
+
+    @fsm.write(reconcile=lambda effect: answers[-1])
+    def unanswered() -> None:
+        raise ConnectionResetError
+
+    def agent() -> None:
+        fsm.model(int)()
+        unanswered()
+
+    with fsm.open_store(folder / "doubts.db") as store:
+        for number in range(DOUBTS):
+            with suppress(fsm.EffectUncertain):
+                fsm.Run(conversation=str(number), store=store).execute_sync(agent)
+        answers.append(fsm.Applied())
+        took = seconds(lambda: fsm.reconcile_sync(unanswered, store=store))
+        assert not fsm.uncertain(store)
+    print(f"`fsm.reconcile` of {DOUBTS:,} uncertain writes: {took:.1f} s.\n")
+
+
 def fill_in_format_1(path: Path) -> None:
     """Copies of one run of the tests' old store. Its write's result was lost, so the migration must keep that."""
     with closing(sqlite3.connect(path)) as db, db:
@@ -207,5 +229,5 @@ def migration(folder: Path) -> None:
 
 def main() -> None:
     with folder_on_disk() as folder:
-        for benchmark in (writes, cancels, questions, commands, migration):
+        for benchmark in (writes, cancels, questions, doubts, commands, migration):
             benchmark(folder)
