@@ -9,7 +9,10 @@ from attrs import evolve
 
 import agentfsm as fsm
 from agentfsm.concurrency.lock import RunLock
+from agentfsm.extension import ToolCall
+from agentfsm.machine.effects import VOID
 from agentfsm.store import operations
+from agentfsm.store.pruning import prune
 from agentfsm.testing import VirtualClock
 from tests.runtime.kit import Flag, running, stubborn
 
@@ -135,3 +138,60 @@ async def test_a_run_that_loses_its_lease_while_it_stops_ends_once(store):
     await anyio.sleep(0.1)
     assert ends == ["cancelled"]
     assert [record.trigger async for record in run.events()].count("owner_lost") >= 1
+
+
+def change_write(store, run_id, **changes):
+    with store.transaction() as tx:
+        (effect,) = tx.effects_of(run_id)
+        tx.put_effect(evolve(effect, **changes))
+
+
+def test_a_resume_that_stops_while_another_run_looks_its_write_up_still_reports_it(store):
+    refund = fsm.write(divmod)
+    with pytest.raises(fsm.EffectUncertain):
+        fsm.Run(id="job", store=store).execute_sync(refund, 1, 0)
+    change_write(store, "job", status=fsm.EffectStatus.IN_FLIGHT, holder="another run")
+    with pytest.raises(fsm.EffectUncertain):
+        fsm.Run.resume("job", store=store, deadline=0.2).execute_sync(refund, 1, 0)
+
+
+def test_a_lost_write_that_is_undone_after_it_was_read_is_not_replayed(store):
+    sent = []
+    book = fsm.write(lambda room: sent.append(room), name="book")
+
+    def resumed():
+        with pytest.raises(fsm.AlreadyApplied):
+            book(2)
+        change_write(store, "job", status=fsm.EffectStatus.COMPENSATED, cleared=VOID)
+        book(1)
+
+    with pytest.raises(ZeroDivisionError):
+        fsm.Run(id="job", store=store).execute_sync(lambda: book(1) or 1 / 0)
+    fsm.Run.resume("job", store=store).execute_sync(resumed)
+    assert sent == [1, 1]
+
+
+def test_prune_leaves_a_write_whose_key_was_reused_after_it_was_listed(store, monkeypatch):
+    listed = fsm.Effect(idempotency_key="key", tool_name="refund", status=fsm.EffectStatus.NOT_APPLIED, cleared=VOID)
+    with store.transaction() as tx:
+        tx.put_effect(evolve(listed, status=fsm.EffectStatus.IN_FLIGHT, cleared=None))
+    monkeypatch.setattr(type(tx), "old_effects", lambda tx, before, after_key, limit: [] if after_key else [listed])
+    assert prune(store, 4e9).effects == 0
+
+
+def test_a_call_is_sent_if_its_twin_in_the_same_reply_was_declined():
+    answers, reply = [fsm.NotApplied(), "charged"], object()
+
+    @fsm.write
+    def charge():
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    def agent():
+        with ToolCall("call_1", reply=reply).serving(), pytest.raises(fsm.NotApplied):
+            charge()
+        with ToolCall("call_2", reply=reply).serving():
+            return charge()
+
+    assert fsm.Run(deadline=5).execute_sync(agent) == "charged"

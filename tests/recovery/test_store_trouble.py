@@ -12,7 +12,7 @@ import pytest
 import agentfsm as fsm
 from agentfsm.store.sqlite import SqliteStore
 from tests.recovery.shop import ANSWER
-from tests.runtime.kit import eventually, running
+from tests.runtime.kit import Flag, echo, eventually, hang, running
 
 
 class Turnstile(SqliteStore):
@@ -252,3 +252,20 @@ async def test_an_answer_reaches_its_step_as_it_was_given_though_the_watcher_rea
         slow.transaction = slow_to_return
         assert run.answer(run.waiting[0].step_id, (12, "A"))
     assert ending.value == (12, "A")
+
+
+async def test_a_record_that_is_made_during_a_commit_is_stored_without_waiting_for_the_next_step(shop, slow):
+    def record_more(tx):
+        if tx.journal("job") and not took_step.done:
+            took_step.set()
+            hanging.block()
+
+    async def agent():
+        await echo()
+        await took_step.wait()
+        await hang(hanging)
+
+    run, took_step, hanging, slow.committed = fsm.Run(id="job", store=slow), Flag(), Flag(), record_more
+    async with running(run, agent):
+        await eventually(lambda: "hang" in [record.tool_name for record in shop.stored("journal")])
+        run.cancel()

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 from functools import partial, reduce, wraps
-from types import MethodType
+from types import MethodType, ModuleType
 from xml.etree import ElementTree
 
 import anyio
@@ -211,6 +211,8 @@ def client(url="http://a.invalid"):
 SAME = {
     "a float and an int": (lambda: 5.0, lambda: 5),
     "secrets": (lambda: Login(password="a"),) * 2,
+    "bytes and a view of them": (lambda: b"a", lambda: memoryview(b"a")),
+    "objects with no state": (type("Empty", (), {}),) * 2,
     "plain objects": (lambda: Private(1),) * 2,
     "context objects": (lambda: Injected("alice"),) * 2,
 }
@@ -428,3 +430,15 @@ async def test_two_lambdas_that_call_different_functions_are_not_the_same(store)
         return step()
 
     assert await again_after_a_stop(store, partial(call, first), partial(call, second)) == ("told", None, False)
+
+
+async def test_a_module_in_a_closure_may_be_installed_elsewhere_the_next_time(store):
+    def tool(folder):
+        (sdk := ModuleType("sdk")).__file__ = folder
+
+        async def pay():
+            return sdk.__name__
+
+        return fsm.write(pay)
+
+    assert await again_after_a_stop(store, tool("release-1"), tool("release-2")) == "sdk"
