@@ -272,4 +272,4 @@ def test_random_histories_repeat_drop_and_mistake_no_write(store):
             error.add_note("\n".join(history.log))
             raise
 
-    for_each_seed(check, default=60)
+    for_each_seed(check, default=100)

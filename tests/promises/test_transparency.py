@@ -237,4 +237,4 @@ def test_random_agents_do_the_same_guarded_as_alone(store):
     def check(seed):
         assert two_turns(GUARDED, seed, store) == two_turns(ALONE, seed, store)
 
-    for_each_seed(check, default=40)
+    for_each_seed(check, default=60)
