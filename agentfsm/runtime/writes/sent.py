@@ -332,10 +332,10 @@ class SentWrite(Step):
             self.close()
 
     def carry_on_alone(self) -> None:
+        if self.held is not None:
+            self._view_of(self.held).leave_unattended(self.held)
         if self.source is not None or (self.running and self.backend is None):  # These can't go on without a caller.
             super().carry_on_alone()
-        elif self.held is not None:
-            self._view_of(self.held).leave_unattended(self.held)
 
     def time_to_unwind(self, most: float = 0.5) -> float:
         return super().time_to_unwind(most)
