@@ -77,6 +77,11 @@ def current_task() -> DetachedTask | None:
     return task
 
 
+def _changed_since(start: Context) -> list[tuple[ContextVar[Any], Any]]:
+    """The collector can't see through a context's iterator, so one in a frame that a traceback holds is never freed."""
+    return [(variable, value) for variable, value in copy_context().items() if start.get(variable, _UNSET) is not value]
+
+
 class DetachedTask:
     absorbs: tuple[StepKind, ...] = ()
     """Steps of these kinds that it calls are plain calls, and part of it."""
@@ -220,8 +225,7 @@ class DetachedTask:
             surroundings.close()
         CURRENT.reset(token)
         if detached_from is not None:
-            changes = copy_context().items()
-            self._context_changes = [each for each in changes if detached_from.get(each[0], _UNSET) is not each[1]]
+            self._context_changes = _changed_since(detached_from)
         if value is PARKED or (not backend.is_loop and isawaitable(value)):
             self._park(value)
         else:

@@ -28,6 +28,7 @@ class Parameters:
     def __init__(self, function: Callable[..., Any], name: str, owner: object = None) -> None:
         """`owner` is the object that the function is a bound method of, if it is one."""
         self._name, self._owner = name, owner
+        self._wanted_by: dict[int, list[str] | None] = {}
         try:
             self._signature = inspect.signature(function)
         except ValueError:  # Some built-in functions have none.
@@ -58,7 +59,13 @@ class Parameters:
                 chosen[name] = value
         if self._owner is not None:
             named.setdefault("self", self._owner)
-        return Arguments(bound, named, chosen, objects)
+        return Arguments(self, bound, named, chosen, objects)
+
+    def wanted_by(self, option: Callable[..., Any]) -> list[str] | None:
+        """The parameter names of the tool's `subject`, `details` or `approve`, which live as long as this object."""
+        if id(option) not in self._wanted_by:
+            self._wanted_by[id(option)] = _keyword_names(option)
+        return self._wanted_by[id(option)]
 
     def _is_instance(self, value: Any) -> bool:
         """Whether the value is the class that the function was defined in, or an instance of it."""
@@ -67,12 +74,17 @@ class Parameters:
 
 
 class Arguments:
-    __slots__ = ("_bound", "_named", "chosen", "objects")
+    __slots__ = ("_bound", "_named", "_parameters", "chosen", "objects")
 
     def __init__(
-        self, bound: inspect.BoundArguments, named: dict[str, Any], chosen: dict[str, Any], objects: list[Any]
+        self,
+        parameters: Parameters,
+        bound: inspect.BoundArguments,
+        named: dict[str, Any],
+        chosen: dict[str, Any],
+        objects: list[Any],
     ) -> None:
-        self._bound, self._named = bound, named
+        self._parameters, self._bound, self._named = parameters, bound, named
         self.chosen = chosen
         """By name, without `self` and what a framework injects."""
         self.objects = objects
@@ -80,13 +92,12 @@ class Arguments:
 
     def give_to(self, function: Callable[..., Any]) -> Any:
         """Calls a `subject`, `details` or `approve` with the arguments that it names, or else with all of them."""
-        wanted = _keyword_names(function)
+        wanted = self._parameters.wanted_by(function)
         if wanted is not None and all(name in self._named for name in wanted):
             return function(**{name: self._named[name] for name in wanted})
         return function(*self._bound.args, **self._bound.kwargs)
 
 
-@lru_cache(maxsize=1024)
 def _keyword_names(function: Callable[..., Any]) -> list[str] | None:
     try:
         parameters = inspect.signature(function).parameters.values()

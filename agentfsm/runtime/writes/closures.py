@@ -10,7 +10,7 @@ import inspect
 import sys
 from enum import Enum
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 from agentfsm.runtime.writes.readable import (
     attributes,
@@ -22,7 +22,7 @@ from agentfsm.runtime.writes.readable import (
 
 _MOST_REMEMBERED = 256
 _ONLY_OURS = 2
-"""The references to an object that nobody else holds: the one in `_first_seen`, and the argument of `getrefcount`."""
+"""The references to an object that nobody else holds: the one in `_pinned`, and the argument of `getrefcount`."""
 
 
 class Closure(NamedTuple):
@@ -33,8 +33,10 @@ class Closure(NamedTuple):
 
 
 _closures: WeakKeyDictionary[Any, Closure] = WeakKeyDictionary()
-_first_seen: dict[int, tuple[Any, Closure]] = {}
-"""By `id`. A list or a dict allows no weak reference, so each is let go when the next closure is read."""
+_first_seen: dict[int, Closure] = {}
+"""By `id`. An entry is removed before its object's `id` can pass to another."""
+_pinned: dict[int, Any] = {}
+"""Those that allow no weak reference, such as a list. Each is let go, once unused, when the next closure is read."""
 
 
 def closure_of(function: Any) -> Closure:
@@ -52,15 +54,22 @@ def closure_of(function: Any) -> Closure:
 
 
 def _as_first_seen(value: Any) -> Closure:
-    if (known := _first_seen.get(id(value))) is None:
-        known = _first_seen[id(value)] = value, Closure(labels_of([value]), target_digest(value))
-    return known[1]
+    key = id(value)
+    if (known := _first_seen.get(key)) is None:
+        known = _first_seen[key] = Closure(labels_of([value]), target_digest(value))
+        try:
+            finalize(value, _first_seen.pop, key, None)
+        except TypeError:
+            _pinned[key] = value
+    return known
 
 
 def _forget_unused() -> None:
-    for age, (key, entry) in enumerate(reversed(_first_seen.copy().items())):
-        if age >= _MOST_REMEMBERED or sys.getrefcount(entry[0]) <= _ONLY_OURS:
+    for age, key in enumerate(reversed(list(_pinned))):
+        if age >= _MOST_REMEMBERED or sys.getrefcount(_pinned.get(key)) <= _ONLY_OURS:
+            last_reference = _pinned.pop(key, None)
             _first_seen.pop(key, None)
+            del last_reference
 
 
 def labels_of(objects: list[Any]) -> list[Any]:
