@@ -6,7 +6,7 @@ import json
 from datetime import time, timedelta
 from functools import cache, lru_cache
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin, get_type_hints
 
 import attrs
 
@@ -50,18 +50,27 @@ def _scalar(data: Any, cls: type) -> Any:
     return data if cls in _SCALARS and not is_key else cls(data)
 
 
+def _named_tuple(data: Any, cls: Any) -> Any:
+    """The hook of cattrs can't read annotations that are text, as they are under `from __future__`."""
+    hints = get_type_hints(cls)
+    fields = zip(cls._fields, data, strict=True)
+    return cls(*[json_converter().structure(value, hints.get(name, Any)) for name, value in fields])
+
+
 @cache
 def json_converter() -> Converter:
     # Importing these takes as long as all the rest of `import agentfsm`, and many runs never need them.
     from decimal import Decimal
     from uuid import UUID
 
+    from cattrs.cols import is_namedtuple
     from cattrs.gen import make_dict_unstructure_fn, override
     from cattrs.preconf.json import make_converter
 
     converter = make_converter()
     for scalar in _SCALARS:
         converter.register_structure_hook(scalar, _scalar)
+    converter.register_structure_hook_func(is_namedtuple, _named_tuple)
     converter.register_unstructure_hook_func(is_pydantic, _dumped)
     converter.register_structure_hook_func(_has_pydantic, _validated)
     for text_type in (Decimal, UUID):

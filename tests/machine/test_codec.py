@@ -3,13 +3,15 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import pydantic
 import pytest
 
 from agentfsm.machine import codec
+from agentfsm.machine.effects import Effect
+from tests.store.rows import EFFECT
 
 
 class Colour(Enum):
@@ -25,6 +27,10 @@ class Receipt(pydantic.BaseModel):
 class Refund:
     amount: Decimal
     receipts: list[Receipt]
+
+
+class Charge(NamedTuple):
+    amount: "Decimal"
 
 
 RECEIPT = Receipt(orderId="42", day=date(2020, 1, 2))
@@ -46,6 +52,8 @@ RECEIPT = Receipt(orderId="42", day=date(2020, 1, 2))
         ({1: "a"}, dict[int, str]),
         (None, Receipt | None),
         (RECEIPT, Receipt),
+        (Charge(Decimal(2)), Charge),
+        (EFFECT, Effect),
         ([Refund(Decimal("1.50"), [RECEIPT])], list[Refund]),
     ],
 )

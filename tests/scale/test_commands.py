@@ -102,7 +102,7 @@ def test_no_command_shows_the_password_of_a_store_that_it_cannot_open(shell, pos
         shell.url, cause = shell.url.replace(shell.password, f"{shell.password}x"), "password authentication failed"
     agent = [AGENT, payments.url]
     words = {"run": agent, "resume": ["job", *agent], "show": ["job"], "cancel": ["job"], "resolve": ["k", "--applied"]}
-    words |= {"pause": ["job"], "answer": ["q", "--yes"]}
+    words |= {"pause": ["job"], "answer": ["q", "--yes"], "reconcile": [AGENT.partition(":")[0]]}
     commands = get_command(app).commands
     names = [name for name, command in commands.items() if any("--store" in each.opts for each in command.params)]
     assert len(names) >= 8
