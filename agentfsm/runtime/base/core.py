@@ -43,6 +43,12 @@ class Straggler(Protocol):
 class AttemptCore(ABC):
     """Its abstract methods are all that the lower layers ask of the lifecycle."""
 
+    # Past thirty attributes Python gives each instance a dictionary of its own, which is large and slower to read.
+    __slots__ = (
+        *("__dict__", "clock", "ended", "grace", "id", "journal", "lock", "machine", "meter", "observers", "parent"),
+        *("places", "root", "run", "self_and_ancestors"),
+    )
+
     # Most runs never change these, so they are class attributes that cost a run nothing.
     budget: Budget | None = None
     budgeted: tuple[AttemptCore, ...] = ()

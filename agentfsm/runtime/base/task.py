@@ -83,6 +83,8 @@ def _changed_since(start: Context) -> list[tuple[ContextVar[Any], Any]]:
 
 
 class DetachedTask:
+    __slots__ = ("__dict__", "attempt", "name", "parent", "reply")
+
     absorbs: tuple[StepKind, ...] = ()
     """Steps of these kinds that it calls are plain calls, and part of it."""
     running = False

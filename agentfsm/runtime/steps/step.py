@@ -56,6 +56,8 @@ class Register(Protocol):
 
 
 class Step(DetachedTask):
+    __slots__ = ("__weakref__", "_register", "call", "caller_backend", "caller_task", "machine", "output", "spec")
+
     parent: DetachedTask
     number = 0
     closed = False

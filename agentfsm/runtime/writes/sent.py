@@ -44,6 +44,8 @@ _MOST_OUTPUT_SHOWN = 4000
 
 
 class SentWrite(Step):
+    __slots__ = ("_payload", "arguments", "claim", "context", "identity", "ledger", "stages", "tool")
+
     absorbs = (StepKind.READ,)
     claim: Claim
     held: Effect | None = None
