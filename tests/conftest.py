@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 
@@ -15,6 +16,14 @@ def _small_heap():
     """With every framework imported, one full collection would stall a test for longer than some of its bounds."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_closing_on_another_tests_loop():
+    """An SDK's client that is collected closes itself on whichever loop is running then, which fails that test."""
+    for sdk in ("openai", "anthropic"):
+        if clients := sys.modules.get(f"{sdk}._base_client"):
+            del clients.AsyncHttpxClientWrapper.__del__
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -53,10 +53,6 @@ class Scope(Call):
     def abandon(self) -> None:
         """Leaves a cancelled call in peace."""
 
-    def is_current(self) -> bool:
-        """Whether the code that asks runs in the call's own task, or for sync code on its thread."""
-        return self.thread == threading.get_ident()
-
     def close(self, error: BaseException | None) -> bool:
         """The call has ended. Returns whether `error` is a cancel of the task around it, which must go on."""
         self.is_open = False
@@ -237,9 +233,6 @@ class _AsyncioScope(Scope):
         else:
             self._deliver()
 
-    def is_current(self) -> bool:
-        return super().is_current() and self._backend.current_task() is self._task
-
     def _deliver(self) -> None:
         if self.is_open:
             self._cancelled = True
@@ -313,9 +306,6 @@ class _TrioScope(Scope):
     def abandon(self) -> None:
         # Without the shield each of the call's awaits raises at once, and a call that swallows them spins.
         self._backend.spawn(self._shield)
-
-    def is_current(self) -> bool:
-        return super().is_current() and self._backend.current_task() is self._task
 
     async def _shield(self) -> None:
         # Trio gives a cancel only to a task that waits, so one that is runnable first gets some turns to meet it.

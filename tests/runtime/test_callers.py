@@ -156,12 +156,18 @@ async def test_a_background_write_that_comes_too_late_is_in_the_outcome_and_the_
 async def test_a_worker_that_began_in_a_stopped_run_starts_runs_of_its_own_and_the_stopped_agent_does_not(release):
     run, contexts, tried, states = fsm.Run(grace=0.1), [], Flag(), []
 
-    def agent():
-        contexts.append(copy_context())
-        run.cancel()
-        release.block()
+    def escape():
         with suppress(fsm.Refused):
             states.append(fsm.Run().execute_sync(lambda: "escaped"))
+
+    def agent():
+        contexts.append(fsm.read(copy_context)())
+        run.cancel()
+        release.block()
+        escape()
+        fan_out = threading.Thread(target=copy_context().run, args=(escape,))
+        fan_out.start()
+        fan_out.join()
         tried.set()
 
     async with running(run, agent):

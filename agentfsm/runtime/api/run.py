@@ -25,7 +25,7 @@ from agentfsm.runtime.base.errors import ToolNotAllowed
 from agentfsm.runtime.base.journal import Listener, tell
 from agentfsm.runtime.base.limits import Budget, Duration, ThreadChoice, count, seconds, text, thread_choice
 from agentfsm.runtime.base.phases import Phases
-from agentfsm.runtime.base.task import DetachedTask, current_task
+from agentfsm.runtime.base.task import CURRENT, DetachedTask, current_task
 from agentfsm.runtime.lifecycle.attempt import NO_VALUE, Attempt
 from agentfsm.runtime.lifecycle.execution import await_result, execute_on_this_thread
 from agentfsm.runtime.steps.refusal import refuse
@@ -350,9 +350,13 @@ class Run:
 
 
 def _parents_task() -> DetachedTask | None:
-    """What a new run is the child of. A worker task that merely began inside a run which has ended is part of none."""
-    caller = current_task()
-    if caller is None or (caller.attempt.ended.done and not caller.is_calling()):
+    """What a new run is the child of.
+
+    A worker task that began inside a run is part of none once that run has ended, and so has the call that started the
+    worker. Until then it may be the fan-out of abandoned code, which must not get round the stop.
+    """
+    caller, starter = current_task(), CURRENT.get()
+    if caller is None or (caller.attempt.ended.done and isinstance(starter, DetachedTask) and not starter.running):
         return None
     if len(caller.attempt.self_and_ancestors) >= _DEEPEST:
         raise RecursionError(f"Runs may be nested {_DEEPEST} deep. See why this agent keeps starting another.")

@@ -129,10 +129,6 @@ class DetachedTask:
     def holds_up(self) -> DetachedTask | None:
         return self.parent if self.in_callers_task else None
 
-    def is_calling(self) -> bool:
-        """Whether the code that asks is this very call, and not a task or thread that the call has started."""
-        return self._scope is not None and self._scope.is_current()
-
     def is_on_this_thread(self) -> bool:
         return self._scope is not None and self._scope.thread == threading.get_ident()
 

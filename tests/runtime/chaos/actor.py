@@ -134,6 +134,8 @@ class Actor:
     async def _child(self, node):
         async def attempt():
             run = fsm.Run(deadline=self.seconds(node.deadline), max_turns=node.max_turns)
+            if run._attempt.parent is None:  # This branch has outlived its run and its starter, so nothing stops it.
+                return
             self.children.append(run)
             agent = self.agent(node.inner, node.sync)
             await run.execute(agent) if running_backend() else run.execute_sync(agent)
