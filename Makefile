@@ -36,7 +36,7 @@ lint: .venv/.dev
 	$(BIN)/agentfsm diagram --check diagrams
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "agentfsm needs Python 3.11+: make PYTHON=...")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "agentfsm needs Python 3.15+: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/pip

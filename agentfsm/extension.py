@@ -4,6 +4,7 @@ from agentfsm.concurrency.backends import THREAD, Backend, async_backend, drive,
 from agentfsm.concurrency.clock import SYSTEM_CLOCK, Timer
 from agentfsm.concurrency.lock import Signal
 from agentfsm.concurrency.threads import in_thread
+from agentfsm.machine.signatures import signature_of
 from agentfsm.machine.step import StepKind
 from agentfsm.runtime.api.callers import is_unguarded
 from agentfsm.runtime.api.control import RunControl
@@ -70,6 +71,7 @@ __all__ = [
     "make_step",
     "may_look_up",
     "running_backend",
+    "signature_of",
     "sync_backend",
     "yields",
 ]

@@ -1,7 +1,5 @@
 """Reads usage and text from models' replies and stream chunks, in the shapes that their providers give them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from agentfsm.machine.records import Usage
@@ -85,7 +83,7 @@ def snapshot_usage(stream: Any) -> Usage | None:
     """For an Anthropic stream whose events its consumer never saw, as with `text_stream`."""
     try:
         message = stream.current_message_snapshot
-    except (AttributeError, AssertionError):
+    except AttributeError, AssertionError:
         return None
     return reply_usage(message) if message.stop_reason else None
 

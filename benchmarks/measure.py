@@ -7,9 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from typing import TypeVar
 
-Name = TypeVar("Name")
 Work = Callable[[], Awaitable[object]]
 
 
@@ -23,7 +21,7 @@ async def cpu_seconds(work: Work, at_least: float = 0.1) -> float:
     return spent / calls
 
 
-async def compare(contenders: Mapping[Name, Work], rounds: int = 7) -> dict[Name, float]:
+async def compare[Name](contenders: Mapping[Name, Work], rounds: int = 7) -> dict[Name, float]:
     """The median CPU time of each. They take turns, so that a busy moment of the machine is shared."""
     times: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -32,7 +30,7 @@ async def compare(contenders: Mapping[Name, Work], rounds: int = 7) -> dict[Name
     return {name: median(each) for name, each in times.items()}
 
 
-def compare_sync(contenders: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Name, float]:
+def compare_sync[Name](contenders: Mapping[Name, Callable[[], object]], rounds: int = 7) -> dict[Name, float]:
     """With no event loop running, as in a sync program. Nothing here waits, so one `send` runs `compare` to its end."""
 
     def as_work(function: Callable[[], object]) -> Work:

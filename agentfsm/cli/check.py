@@ -6,6 +6,7 @@ import typer
 
 from agentfsm.cli.diagram import find
 from agentfsm.cli.errors import refuse
+lazy from agentfsm import testing
 
 
 def check(
@@ -18,8 +19,6 @@ def check(
 
     Exits with 1 if there is one, and prints a shortest path to it.
     """
-    from agentfsm import testing
-
     subject = find(target, callbacks=True)
     try:
         typer.echo(testing.check(subject, bound=bound))

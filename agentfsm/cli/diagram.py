@@ -18,6 +18,10 @@ from agentfsm.machine.built_in import BUILT_IN
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.text import printable
 from agentfsm.machine.validation import InvalidDefinition
+lazy from agentfsm.diagram import RendererMissing, formats
+lazy from agentfsm.diagram.difference import Difference
+lazy from agentfsm.diagram.export import from_json
+lazy from agentfsm.diagram.formats import DRAWINGS, SUFFIXES
 
 DIFFERENT = 1
 _TARGET = f"{', '.join(BUILT_IN)}, FILE.py:NAME or a JSON export"
@@ -60,8 +64,6 @@ def _drawable(target: str) -> Definition:
 
 
 def _loaded(target: str) -> Any:
-    from agentfsm.diagram.export import from_json
-
     if target in BUILT_IN:
         return BUILT_IN[target]
     module, _, name = target.partition(":")
@@ -96,8 +98,6 @@ def diagram(
     overview: Annotated[bool, typer.Option("--overview", help="Draw each group as one state, without guards.")] = False,
 ) -> None:
     """Draw a machine, or check that committed diagrams are up to date."""
-    from agentfsm.diagram import formats
-
     if output is not None and check is not None:
         refuse("--check writes nothing. Give either --check or --output.")
     place = output if check is None else check
@@ -153,9 +153,6 @@ def diff(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file.")] = None,
 ) -> None:
     """List or draw what changed between two machines. Exit 1 if they differ."""
-    from agentfsm.diagram import formats
-    from agentfsm.diagram.difference import Difference
-
     with _reported():
         kind = format or (formats.format_of(output) if output else "markdown")
         if kind == "json":
@@ -200,8 +197,6 @@ def _stem(machine: Definition, overview: bool) -> str:
 
 def _files(machine: Definition, overview: bool, folder: Path, only: Format | None, *, there: bool) -> list[_File]:
     """With `there`, those that exist: which formats to commit is the user's choice."""
-    from agentfsm.diagram.formats import DRAWINGS, SUFFIXES
-
     kinds = [kind for kind in (DRAWINGS if overview else SUFFIXES) if only in (None, kind)]
     files = [_File(machine, folder / (_stem(machine, overview) + SUFFIXES[kind]), kind, overview) for kind in kinds]
     return [file for file in files if not there or file.path.exists()]
@@ -215,8 +210,6 @@ def _print(data: bytes, format: Format | None) -> None:
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    from agentfsm.diagram import RendererMissing
-
     try:
         yield
     except (ValueError, OSError, RendererMissing) as error:

@@ -120,7 +120,7 @@ def _import_from_package(path: Path) -> ModuleType | None:
 def _run_as_script(path: Path) -> ModuleType:
     """It can import its neighbours, as under `python FILE.py`."""
     loader = SourceFileLoader(_free_name(path.stem), str(path))
-    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)  # type: ignore[arg-type]
     assert spec is not None
     sys.path.insert(0, str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

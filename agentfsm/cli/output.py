@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
+lazy from rich.cells import cell_len
 
 from agentfsm import Effect, Question
 from agentfsm.machine.account import Notice
@@ -29,8 +30,6 @@ def say_json(data: Any) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """Lines that are never wrapped or cut, so that ids can be copied. A column with nothing in it is left out."""
-    from rich.cells import cell_len
-
     cells = [header, *(["" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
     columns = []
     for column in zip(*cells, strict=True):

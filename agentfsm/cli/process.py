@@ -48,7 +48,7 @@ def leave(code: int, *, patience: float) -> NoReturn:
     try:
         sys.stdout.flush()
         sys.stderr.flush()
-    except (OSError, ValueError):  # Python would flush again as it exits, fail, and change the exit code.
+    except OSError, ValueError:  # Python would flush again as it exits, fail, and change the exit code.
         patience = 0
     if not patience:
         os._exit(code)

@@ -17,6 +17,7 @@ from agentfsm.machine.account import Account, Attempt
 from agentfsm.machine.text import counted, moment
 from agentfsm.store import operations
 from agentfsm.store.protocol import StoredRun, Transaction
+lazy from agentfsm.diagram import account_page
 
 
 def show(
@@ -86,8 +87,6 @@ def _history(attempt: Attempt) -> list[str]:
 
 
 def _write_page(account: Account, phases: str | None, output: Path | None) -> None:
-    from agentfsm.diagram import account_page
-
     if output is None and sys.stdout.isatty():
         refuse("A page can't be shown in a terminal. Add --output run.html, and open that.")
     try:

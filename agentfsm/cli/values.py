@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from agentfsm.cli.errors import refuse
+from agentfsm.extension import signature_of
 
 _UNITS = {
     0.001: "ms msec millisecond milliseconds",
@@ -61,10 +62,7 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "boo
 
 def arguments(agent: Callable[..., Any], words: Sequence[str], target: str) -> tuple[Any, ...]:
     """Each is text, unless its parameter is declared as one of a few plain types."""
-    try:
-        signature = inspect.signature(agent)
-    except ValueError:  # Some built-in functions have none.
-        return tuple(words)
+    signature = signature_of(agent)
     try:
         bound = signature.bind(*words)
     except TypeError as error:
@@ -81,10 +79,10 @@ def _converted(word: str, parameter: inspect.Parameter) -> Any:
     # By its name, since an annotation may be a string that can't be evaluated.
     declared = parameter.annotation
     name = declared if isinstance(declared, str) else inspect.formatannotation(declared)
-    name = re.sub(r"\b(typing\.|pathlib\.(_local\.)?)|\bNone \| | \| None\b", "", name)
+    name = re.sub(r"\b(typing\.|pathlib\.)|\bNone \| | \| None\b", "", name)
     while wrapped := _WRAPPER.fullmatch(name):
         name = wrapped[1] or wrapped[2]
     try:
         return _CONVERTERS.get(name, str)(word)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         refuse(f"The argument {parameter.name} is declared as {name}, and {word!r} is not one.")

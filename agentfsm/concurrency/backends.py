@@ -6,8 +6,6 @@ of suspending, so `drive` runs such a coroutine to its end in one step.
 `spawn`, and a scope's `cancel` and `abandon`, are safe from any thread and from a signal handler.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import types
@@ -15,13 +13,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import anyio
 
 from agentfsm.concurrency.interrupts import Call, interruptible
 from agentfsm.concurrency.lock import Signal
 from agentfsm.concurrency.threads import SHARED_POOL, ThreadPool
 
-T = TypeVar("T")
 Body = Callable[[], Coroutine[Any, Any, None]]
 """What a detached task runs. It raises nothing."""
 
@@ -30,7 +29,7 @@ _PASSES_TO_PASS_ON = 16
 
 
 @interruptible
-def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+def drive[T](coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as end:
@@ -168,7 +167,7 @@ class AsyncioBackend(Backend):
         return future
 
     @types.coroutine
-    def wait_for_task(self, signal: Signal) -> Generator[Any, None, None]:
+    def wait_for_task(self, signal: Signal) -> Generator[Any]:
         yield  # The other task is ahead in the queue, so both get their turn in one pass of the loop.
         if not signal.done:
             yield from self.wait(signal).__await__()
@@ -180,8 +179,6 @@ class AsyncioBackend(Backend):
         try:
             await self.wait(signal)
         except self.asyncio.CancelledError:
-            import anyio
-
             # A cancel scope cancels without end, and the shield stops that. A native cancel pierces the shield.
             with anyio.CancelScope(shield=True):
                 while not signal.done:

@@ -1,7 +1,5 @@
 """Time, and timers that fire on a thread of their own, whatever any event loop is doing."""
 
-from __future__ import annotations
-
 import heapq
 import logging
 import os

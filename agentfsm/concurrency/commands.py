@@ -3,22 +3,19 @@
 A thread of its own spawns the command and reads its output. `send` is safe from any thread.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
+lazy from selectors import EVENT_READ, BaseSelector, DefaultSelector
+lazy from subprocess import DEVNULL, PIPE, CompletedProcess, Popen
+lazy from tempfile import TemporaryFile
 
 from agentfsm.concurrency.lock import Signal
 from agentfsm.concurrency.threads import in_thread
-
-if TYPE_CHECKING:
-    from selectors import BaseSelector
-    from subprocess import CompletedProcess, Popen
 
 Command = str | Sequence[str | os.PathLike[str]]
 
@@ -74,9 +71,6 @@ class RunningCommand:
         self.done.set()
 
     def _see_out(self, child: Popen[bytes], watchdog: int) -> CompletedProcess[str]:
-        from selectors import EVENT_READ, DefaultSelector
-        from subprocess import CompletedProcess
-
         with DefaultSelector() as pipes:
             try:
                 with self._lock:
@@ -107,8 +101,6 @@ class RunningCommand:
 @contextmanager
 def _watchdog() -> Iterator[int]:
     """A shell that kills the group whose id is written to it, should this process die first, as by `kill -9`."""
-    from subprocess import DEVNULL, PIPE, Popen
-
     with Popen(_WATCHDOG, shell=True, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as shell:
         try:
             assert shell.stdin is not None
@@ -118,10 +110,6 @@ def _watchdog() -> Iterator[int]:
 
 
 def _spawn(command: Command, options: ProcessOptions) -> Popen[bytes]:
-    # Imported here, as few programs need them and they are slow to load.
-    from subprocess import PIPE, Popen
-    from tempfile import TemporaryFile
-
     with TemporaryFile() as stdin:
         given = options.get("input") or b""
         stdin.write(given.encode() if isinstance(given, str) else given)

@@ -9,10 +9,7 @@ These functions run on the clock's thread. The thread that they look at may move
 setting an exception, and take it back if that thread is no longer where it was.
 """
 
-from __future__ import annotations
-
 import dis
-import gc
 import signal
 import sys
 import threading
@@ -20,11 +17,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from agentfsm.concurrency.clock import SYSTEM_CLOCK
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _BOOKKEEPING = ("agentfsm.runtime.", "agentfsm.store.", "agentfsm.concurrency.", "agentfsm.machine.")
 _SOCKET_WAITS = frozenset(("recv", "recv_into", "read", "send", "sendall", "write", "connect", "do_handshake"))
@@ -37,7 +32,7 @@ _TIME_TO_UNWIND = 0.2
 _interruptible: set[CodeType] = set()
 
 
-def interruptible(function: F) -> F:
+def interruptible[F: Callable[..., Any]](function: F) -> F:
     """Marks a function of ours that only calls the user's code or waits, so an exception may pass through it."""
     _interruptible.add(function.__code__)
     return function
@@ -62,19 +57,8 @@ class Call:
         return self.is_open and any(variable is self for variable in list(top.f_locals.values()))
 
     def top_frame(self) -> FrameType | None:
-        top = _top_frames().get(self.thread)
+        top = sys._current_frames().get(self.thread)
         return top if self.is_at(top) else None
-
-
-def _top_frames() -> dict[int, FrameType]:
-    """Early releases of Python 3.11 can deadlock the process if the collector runs meanwhile (CPython's gh-106883)."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return sys._current_frames()
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:
@@ -176,36 +160,19 @@ def _raise_in(call: Call, top: FrameType, error: type[BaseException]) -> bool:
     """The thread gets the error when it next runs Python code. Shutting its socket makes that happen now."""
     import ctypes  # Before the first look: the thread would move on during the import.
 
-    set_exception, sockets = partial(_set_exception, ctypes, call.thread), _sockets_waited_on(top)
+    set_exception = partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(call.thread))
+    sockets = _sockets_waited_on(top)
     if call.top_frame() is not top:
         return False
-    set_exception(error)
+    set_exception(ctypes.py_object(error))
     if call.top_frame() is not top:
         set_exception(None)
         return False
     for each in sockets:
-        with suppress(
-            OSError
-        ):  # The base class's method, since a TLS socket's would change its state under the reader.
+        # The base class's method, since a TLS socket's would change its state under the reader.
+        with suppress(OSError):
             sys.modules["socket"].socket.shutdown(each, sys.modules["socket"].SHUT_RDWR)
     return True
-
-
-class _Taken(BaseException):
-    """Raised in the thread that has just set another thread's exception."""
-
-
-def _set_exception(ctypes: Any, thread: int, error: type[BaseException] | None) -> None:
-    """Python 3.11 has one flag for all pending exceptions, and while it is up no traced thread can enter a function.
-
-    Under a coverage tool or a debugger that would hang the process. Taking an exception here lowers the flag, and the
-    other thread raises it again when it next runs.
-    """
-    set_exception, own_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident())
-    with suppress(_Taken):
-        set_exception(ctypes.c_ulong(thread), error and ctypes.py_object(error))
-        while set_exception(own_thread, ctypes.py_object(_Taken)):
-            pass
 
 
 def _sockets_waited_on(top: FrameType) -> list[Any]:

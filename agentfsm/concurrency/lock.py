@@ -3,8 +3,6 @@
 Who wins a race: an action that was posted to the lock runs before anything that enters the lock later.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

@@ -1,11 +1,10 @@
 """For sync callers: an asyncio loop of our own, and the caller's own thread as a backend."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any
+lazy import asyncio
 
 from agentfsm.concurrency.backends import THREAD, AsyncioBackend, Backend, Body, blocking_job, drive
 from agentfsm.concurrency.lock import Signal
@@ -18,8 +17,6 @@ class OwnLoop(AsyncioBackend):
     __slots__ = ("_released", "_tasks")
 
     def __init__(self) -> None:
-        import asyncio
-
         super().__init__(asyncio.new_event_loop())
         self._tasks: set[Any] = set()
         self._released = Signal()

@@ -1,7 +1,5 @@
 """Pools of daemon threads without a limit: a hung call starves nothing, and doesn't keep the process alive."""
 
-from __future__ import annotations
-
 import os
 import queue
 import threading

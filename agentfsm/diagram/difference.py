@@ -1,7 +1,5 @@
 """What changed between two definitions, as Markdown or as one picture of both."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from difflib import SequenceMatcher

@@ -3,8 +3,6 @@
 Labels are nodes that an arrow passes through, since Graphviz keeps lines and boxes clear of nodes but not of labels.
 """
 
-from __future__ import annotations
-
 import html
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """A definition to and from JSON. An export has each guard's code as text, to compare and never to run."""
 
-from __future__ import annotations
-
 import json
 
 import attrs

@@ -1,7 +1,5 @@
 """Every format of a definition or of a difference, as text or in a file, and whether a file is stale."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

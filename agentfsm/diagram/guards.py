@@ -4,8 +4,6 @@ The text comes from the source, so it is the same under every Python version, ho
 the guard is run. A string that it reads from outside its own code could be a secret, so that shows as a digest.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import hashlib
@@ -25,11 +23,12 @@ from typing import Any, NoReturn
 from attrs import frozen
 
 from agentfsm.machine.definition import Definition, Guard
+from agentfsm.machine.signatures import signature_of
 from agentfsm.machine.validation import InvalidDefinition
 
 _Function = ast.FunctionDef | ast.Lambda
 _LONGEST_VALUE = 200
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 
 
 @frozen
@@ -95,7 +94,8 @@ class _Reader:
         return self._compound(value)
 
     def _compound(self, value: Any) -> str:
-        if isinstance(value, dict | MappingProxyType):  # Not any mapping: `os.environ` differs between machines.
+        # Not any mapping: `os.environ` differs between machines.
+        if isinstance(value, dict | frozendict | MappingProxyType):
             return f"{{{', '.join(f'{self.value(key)}: {self.value(item)}' for key, item in value.items())}}}"
         if isinstance(value, Set):
             return f"{{{', '.join(sorted(map(self.value, value)))}}}"
@@ -127,7 +127,7 @@ class _Reader:
         code = function.__code__
         scope = {**function.__globals__, **dict.fromkeys((*code.co_varnames, *code.co_cellvars), _ABSENT)}
         scope |= inspect.getclosurevars(function).nonlocals
-        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+        parameters = signature_of(function, follow_wrapped=False).parameters.values()
         scope |= {each.name: each.default for each in parameters if each.default is not each.empty}
         if bound is not _ABSENT and code.co_argcount:
             scope[code.co_varnames[0]] = bound
@@ -196,7 +196,7 @@ def _source(code: CodeType) -> tuple[_Function, str] | None:
     try:
         text = "".join(inspect.findsource(code)[0])
         functions = _functions(text)
-    except (OSError, SyntaxError):  # It was typed at a prompt, or made by `exec`.
+    except OSError, SyntaxError:  # It was typed at a prompt, or made by `exec`.
         return None
     # Several lambdas may share a line. Ours is the innermost whose body holds all of our instructions.
     spans = [((line, start), (last, end)) for line, last, start, end in code.co_positions() if start or end]

@@ -1,7 +1,5 @@
 """A definition as Markdown tables. Names go in code spans, where nothing is markup, a link or a mention."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """A picture as a Mermaid flowchart. Mermaid's state diagrams have no bold or dashed arrows."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """A table taken apart into moves, one for each row and source state, and the marks that a move can carry."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Literal
 

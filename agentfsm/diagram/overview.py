@@ -1,7 +1,5 @@
 """A machine at a glance: each outermost group is one state, and guards and the rows that stay are left out."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from attrs import evolve

@@ -1,7 +1,5 @@
 """One run as a page that needs no script, server or other file. Its words are the run's `Account`."""
 
-from __future__ import annotations
-
 import html
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

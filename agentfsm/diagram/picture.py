@@ -3,8 +3,6 @@
 Invariant: each move of the table is in exactly one line of the picture, so bundling never adds or loses a row.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -3,8 +3,6 @@
 Their bytes differ between its versions, so each image carries a stamp of the DOT that it was drawn from.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 import struct

@@ -1,7 +1,5 @@
 """The run's stops, drawn around a user's phases. Where each one ends is found by running the run machine."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from agentfsm.diagram.picture import Arrow, Box, Line, Node, Picture, node_of, wrapped

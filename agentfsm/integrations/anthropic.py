@@ -1,7 +1,5 @@
 """For a hand-written loop over Anthropic's Messages API."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

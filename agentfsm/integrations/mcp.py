@@ -1,13 +1,11 @@
 """For an MCP client: the tools of its server become steps."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import mcp
 from jsonschema import SchemaError, ValidationError, validate
@@ -28,7 +26,6 @@ __all__ = ["IDEMPOTENCY_KEY", "GuardedClient", "ToolFailed", "guard"]
 IDEMPOTENCY_KEY = "agentfsm/idempotency-key"
 """Where a server finds a write's key in the request's `_meta`."""
 
-_Answer = TypeVar("_Answer")
 
 _SESSION_LOST: Any = getattr(mcp, "SessionNotFoundError", ())
 """Before version 2.4, the client reports an expired session like any other error."""
@@ -217,7 +214,7 @@ def with_key(options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "meta": {**(options.get("meta") or {}), IDEMPOTENCY_KEY: current_step().idempotency_key}}
 
 
-async def answer_of(request: Awaitable[_Answer]) -> _Answer:
+async def answer_of[Answer](request: Awaitable[Answer]) -> Answer:
     try:
         result = await request
     except _SESSION_LOST as error:

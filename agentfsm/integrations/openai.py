@@ -1,7 +1,5 @@
 """For a hand-written loop over OpenAI's Chat Completions or Responses API."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any

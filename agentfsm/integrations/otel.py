@@ -1,7 +1,5 @@
 """Spans and counters for OpenTelemetry, under its GenAI conventions. They hold no payloads and no exception text."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

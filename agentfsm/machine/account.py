@@ -3,8 +3,6 @@
 An account is made from the journal and the ledger, and like the journal it holds no arguments or results.
 """
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections import defaultdict

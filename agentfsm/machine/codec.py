@@ -1,19 +1,20 @@
 """Values to and from JSON data, through cattrs. Nothing here pickles or imports by name."""
 
-from __future__ import annotations
-
 import json
 from datetime import time, timedelta
 from functools import cache, lru_cache
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_type_hints
+lazy from decimal import Decimal
+lazy from uuid import UUID
 
 import attrs
+lazy from cattrs import Converter, transform_error
+lazy from cattrs.cols import is_namedtuple
+lazy from cattrs.gen import make_dict_unstructure_fn, override
+lazy from cattrs.preconf.json import make_converter
 
 from agentfsm.machine.records import PAYLOAD, Outcome, StepRecord
-
-if TYPE_CHECKING:
-    from cattrs import Converter
 
 SIZE_LIMIT = 16 * 2**20
 """The most characters of JSON that a stored result or checkpoint may take."""
@@ -25,7 +26,7 @@ def is_pydantic(cls: Any) -> bool:
 
 
 def _has_pydantic(declared: Any) -> bool:
-    members = get_args(declared) if get_origin(declared) in (Union, UnionType) else (declared,)
+    members = get_args(declared) if isinstance(declared, UnionType) else (declared,)
     return any(map(is_pydantic, members))
 
 
@@ -59,14 +60,6 @@ def _named_tuple(data: Any, cls: Any) -> Any:
 
 @cache
 def json_converter() -> Converter:
-    # Importing these takes as long as all the rest of `import agentfsm`, and many runs never need them.
-    from decimal import Decimal
-    from uuid import UUID
-
-    from cattrs.cols import is_namedtuple
-    from cattrs.gen import make_dict_unstructure_fn, override
-    from cattrs.preconf.json import make_converter
-
     converter = make_converter()
     for scalar in _SCALARS:
         converter.register_structure_hook(scalar, _scalar)
@@ -96,8 +89,6 @@ def from_data(data: Any, declared: Any) -> Any:
     """Raises `ValueError` if the data doesn't fit."""
     if declared is Any:
         return data
-    from cattrs import transform_error
-
     try:
         value = json_converter().structure(data, declared)
     except Exception as error:

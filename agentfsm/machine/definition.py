@@ -1,20 +1,17 @@
 """A state machine as a frozen value, which the runtime, the diagrams and the test kit all read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, StrEnum
 from functools import cached_property
 from math import inf
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from attrs import Converter, Factory, evolve, field, frozen
+lazy import transitions
 
 from agentfsm.machine.validation import ALL_TOOLS, InvalidDefinition, reachable, validate
-
-if TYPE_CHECKING:
-    import transitions
+lazy from agentfsm.diagram import notebook_display
+lazy from agentfsm.machine.importing import imported
 
 Guard = Callable[[Any], object]
 """A pure test of the facts that a trigger is fired with. Its docstring is its description."""
@@ -91,22 +88,25 @@ def _actors(value: Names) -> tuple[Actor, ...]:
 def name_lists(value: Mapping[Any, Names]) -> Mapping[str, tuple[str, ...]]:
     if not isinstance(value, Mapping):
         raise InvalidDefinition(f"Give a dict of lists, as in {{'triage': ['find']}}, not {value!r}.")
-    return MappingProxyType({name_of(key): _texts(names) for key, names in value.items()})
+    return frozendict({name_of(key): _texts(names) for key, names in value.items()})
 
 
 def _guards(value: Mapping[str, Guard] | Iterable[Guard]) -> Mapping[str, Guard]:
     if isinstance(value, Mapping):
-        return MappingProxyType(dict(value))
+        return frozendict(value)
     named: dict[str, Guard] = {}
     for guard in value if isinstance(value, Iterable) else [value]:
         name = getattr(guard, "__name__", "<lambda>")
         if name == "<lambda>" or named.setdefault(name, guard) != guard:
             raise InvalidDefinition(f"The guard {guard!r} has no name of its own. Write guards={{'name': function}}.")
-    return MappingProxyType(dict(sorted(named.items())) if isinstance(value, set | frozenset) else named)
+    return frozendict(sorted(named.items()) if isinstance(value, set | frozenset) else named)
 
 
 def _with_groups(convert: Callable[[Any, Any], Any]) -> Any:
-    """A converter that is also given the definition, whose states and groups are set by then."""
+    """A converter that is also given the definition, whose states and groups are set by then.
+
+    attrs evaluates a converter's annotations before that class exists, so they name it in quotes.
+    """
     return Converter(convert, takes_self=True)
 
 
@@ -117,26 +117,26 @@ def _states_named(name: str, definition: Definition) -> tuple[str, ...]:
     return (name,)
 
 
-def _tools(value: Mapping[Any, Names], definition: Definition) -> Mapping[str, tuple[str, ...]]:
+def _tools(value: Mapping[Any, Names], definition: "Definition") -> Mapping[str, tuple[str, ...]]:  # noqa: UP037
     allowed: dict[str, tuple[str, ...]] = {}
     for key, tools in name_lists({} if value is None else value).items():
         for state in _states_named(key, definition):
             merged = dict.fromkeys((*allowed.get(state, ()), *tools))
             allowed[state] = (ALL_TOOLS,) if ALL_TOOLS in merged else tuple(merged)
-    return MappingProxyType(allowed)
+    return frozendict(allowed)
 
 
-def _instructions(value: Mapping[Any, str], definition: Definition) -> Mapping[str, str]:
+def _instructions(value: Mapping[Any, str], definition: "Definition") -> Mapping[str, str]:  # noqa: UP037
     if not isinstance(value, Mapping) or not all(isinstance(text, str) for text in value.values()):
         raise InvalidDefinition(f"instructions is a dict of texts, as in {{'triage': 'Be brief.'}}, not {value!r}.")
     texts: dict[str, list[str]] = {}
     for key, text in value.items():
         for state in _states_named(name_of(key), definition):
             texts.setdefault(state, []).append(text)
-    return MappingProxyType({state: "\n\n".join(paragraphs) for state, paragraphs in texts.items()})
+    return frozendict({state: "\n\n".join(paragraphs) for state, paragraphs in texts.items()})
 
 
-def _rows(value: Iterable[Row], definition: Definition) -> tuple[Row, ...]:
+def _rows(value: Iterable[Row], definition: "Definition") -> tuple[Row, ...]:  # noqa: UP037
     if isinstance(value, set | frozenset) or not isinstance(value, Iterable):
         raise InvalidDefinition(f"rows are tried in order, so give them as a list, not as a {type(value).__name__}.")
     return tuple(_without_groups(row, definition) if isinstance(row, Row) else row for row in value)
@@ -236,8 +236,6 @@ class Definition:
         A definition runs no callbacks, so a machine that has some is refused unless `ignore_callbacks` is set.
         `fields` are those of a definition that such a machine lacks: `tools`, `writes`, `instructions` and `lasts`.
         """
-        from agentfsm.machine.importing import imported
-
         return imported(machine, name=name, final=final, ignore_callbacks=ignore_callbacks, **fields)
 
     @cached_property
@@ -298,6 +296,4 @@ class Definition:
         return f"<Definition {self.name!r}: {len(self.states)} states, {len(self.rows)} rows>"
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        from agentfsm.diagram import notebook_display
-
         return notebook_display(self)

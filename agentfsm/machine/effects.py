@@ -8,8 +8,6 @@ Who wins a race: the latest holder. There are two exceptions, because they repor
 confirmation is accepted from an old holder too, and so is the undoing of a confirmed write.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Any, NamedTuple
 

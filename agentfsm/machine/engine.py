@@ -4,8 +4,6 @@ One `transitions.Machine` serves all instances of a definition. It takes no lock
 threads serialises the calls.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any, ClassVar

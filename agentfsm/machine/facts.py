@@ -1,7 +1,5 @@
 """What a guard is given. It reads a fact as an attribute, whether the facts came by name, as a dict or as an object."""
 
-from __future__ import annotations
-
 from typing import Any
 
 
@@ -20,4 +18,4 @@ class Facts(dict[str, Any]):
 
 
 def as_facts(value: Any) -> Any:
-    return Facts(value) if type(value) is dict else value
+    return Facts(value) if type(value) in (dict, frozendict) else value

@@ -1,7 +1,5 @@
 """Reads a `transitions.Machine` as a `Definition`. A state that has children becomes a group of them."""
 
-from __future__ import annotations
-
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,13 +12,14 @@ import transitions
 from transitions.core import listify
 
 from agentfsm.machine.definition import Definition, Guard, Names, Row, name_of
+from agentfsm.machine.signatures import signature_of
 from agentfsm.machine.validation import InvalidDefinition
 
 _MACHINE_CALLBACKS = (
     *("prepare_event", "before_state_change", "after_state_change"),
     *("finalize_event", "on_exception", "on_final"),
 )
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 
 
 _Path = tuple[str, ...]
@@ -211,7 +210,7 @@ def _resolved(name: str, facts: Any, model: Any) -> Any:
 def _arguments(condition: Any, facts: Any) -> dict[str, Any]:
     """The facts that the condition has parameters for, whether they came as keywords or as one object."""
     names: list[str] = []
-    for parameter in inspect.signature(condition).parameters.values():
+    for parameter in signature_of(condition).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
             names += [*getattr(facts, "__dict__", ()), *getattr(facts, "__match_args__", ())]
         elif parameter.kind is not parameter.VAR_POSITIONAL:

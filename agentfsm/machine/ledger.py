@@ -6,8 +6,6 @@ happened, but whose result the agent may have lost, is told to the next call in 
 Order comes from a conversation's `Timeline`. A clock decides only what has lapsed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple

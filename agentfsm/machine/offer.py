@@ -1,7 +1,5 @@
 """What a model call is offered in a phase."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from attrs import evolve, field, frozen

@@ -4,8 +4,6 @@ A change is decided on the position that its run knows, and made again on the st
 changed meanwhile. So each method checks what its decision rested on, and changes nothing if that no longer holds.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

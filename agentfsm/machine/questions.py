@@ -7,8 +7,6 @@ Invariants:
 Who wins a race: whichever of an answer, a final cancel and a new run in the conversation commits first.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Any
 

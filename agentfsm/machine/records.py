@@ -1,7 +1,5 @@
 """What a run leaves behind: journal records, which hold no payloads, and the outcome."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any, Literal
 
@@ -13,6 +11,7 @@ from agentfsm.machine.questions import Question
 from agentfsm.machine.run import RunState
 from agentfsm.machine.step import EffectStatus, StepKind, StepStatus
 from agentfsm.machine.text import printable
+lazy from agentfsm.diagram import notebook_display
 
 
 @frozen(kw_only=True)
@@ -174,8 +173,6 @@ class Outcome:
         return "\n".join(map(printable, [*lines, *(f"  {hint}" for hint in self.hints)]))
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        from agentfsm.diagram import notebook_display
-
         return notebook_display(self)
 
 

@@ -10,8 +10,6 @@ Who wins a race: the first reason. A hard stop replaces a graceful one only beca
 nothing has a row from `stopping` or `closing` but the loss of the owner.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from enum import StrEnum
 from math import inf

@@ -6,8 +6,6 @@ Invariants:
 - Cleanups begin only when the agent and every step have ended or been abandoned.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Protocol
 

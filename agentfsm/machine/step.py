@@ -6,8 +6,6 @@ Invariants:
   `effect_uncertain`. Only evidence leaves `effect_uncertain`, and the agent supplies none.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import Any, Protocol
 

@@ -1,19 +1,15 @@
 """What makes a definition bad: one small check for each rule."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
 
-if TYPE_CHECKING:
-    from agentfsm.machine.definition import Definition, Row
+from agentfsm.machine.signatures import takes_one_argument
+lazy from agentfsm.machine.definition import Definition, Row
 
-Node = TypeVar("Node")
 ALL_TOOLS = "*"
 _TOOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 """What the OpenAI, Anthropic and Gemini APIs all take as the name of a tool."""
@@ -112,16 +108,6 @@ def _guard_functions(definition: Definition) -> Iterator[str]:
             yield f"guard {name!r} must take one argument: the facts that the trigger is fired with."
 
 
-def takes_one_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # some built-in functions have no signature
-        pass
-    return True
-
-
 def _time_limits(definition: Definition) -> Iterator[str]:
     for place, row in _numbered(definition):
         if row.after is not None and not (type(row.after) in (int, float) and 0 < row.after < inf):
@@ -191,7 +177,7 @@ def _moves(definition: Definition) -> list[tuple[str, str]]:
     return [(source, row.dest) for row in definition.rows if row.dest for source in row.source]
 
 
-def spread(reached: set[Node], starts: Iterable[Node], onward: Mapping[Node, Iterable[Node]]) -> set[Node]:
+def spread[Node](reached: set[Node], starts: Iterable[Node], onward: Mapping[Node, Iterable[Node]]) -> set[Node]:
     """Adds to `reached` all that `starts` lead to."""
     frontier = list(starts)
     reached.update(frontier)

@@ -8,8 +8,6 @@ Invariants:
 Who wins a race: a stop can close the call at any stage before `sending`. From then on only the write's own end does.
 """
 
-from __future__ import annotations
-
 from enum import StrEnum
 
 from agentfsm.machine.definition import Actor, Definition, Row

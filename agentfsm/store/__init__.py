@@ -1,12 +1,11 @@
 """Where runs and effects are kept: one small protocol, and the operations that are written once on top of it."""
 
-from __future__ import annotations
-
 import os
 import re
 
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.protocol import Store, StoreError
+lazy from agentfsm.store.sqlite import SqliteStore
 
 _ADDRESS = re.compile(r"://|^\W*postgres(ql)?:|(^|[\s;\"'])(host|dbname|user|password)\s*=", re.IGNORECASE)
 """Taken for a path, it would give each worker a store of its own, with the password in its name."""
@@ -29,8 +28,6 @@ def open_store(path_or_url: str | os.PathLike[str]) -> Store:
                 "That looks like a database's address. Write it as postgresql://user:password@host:port/database, "
                 "with no quotes around it."
             )
-
-    from agentfsm.store.sqlite import SqliteStore
 
     return SqliteStore(path_or_url)
 

@@ -3,8 +3,6 @@
 One lock serialises its transactions. A fork takes that lock first, so that a child never inherits it held.
 """
 
-from __future__ import annotations
-
 import heapq
 import json
 import os

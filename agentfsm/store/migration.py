@@ -5,8 +5,6 @@ events by the store's clock, so each of its times, in microseconds, becomes a pl
 comparison that it made, and new places count on from the last of them.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping
 

@@ -1,7 +1,5 @@
 """The rules for stored runs and effects, written once for every store. Each function is part of one transaction."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

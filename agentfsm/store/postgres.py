@@ -1,7 +1,5 @@
 """A store in PostgreSQL, which workers on many machines may share."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading
@@ -275,6 +273,6 @@ _stores: weakref.WeakSet[PostgresStore] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    # From Python 3.13, a pool that is still open delays the exit by 10 s, waiting for threads that no longer run.
+    # A pool that is still open delays the exit by 10 s, waiting for threads that no longer run.
     for store in list(_stores):
         store.close()

@@ -1,7 +1,5 @@
 """What a store must do. It keeps rows and isolates transactions; the rules are in `operations`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, Self

@@ -4,8 +4,6 @@ Runs go first. A run that is gone can't be resumed, so the effects that only its
 is cut short leaves no resumable run without its writes.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from functools import partial

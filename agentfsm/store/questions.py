@@ -4,8 +4,6 @@ A question changes only in a transaction that has read its run, and so has kept 
 lock decides every race between an answer, a cancel, a new run and the asking run itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 from typing import Any
 

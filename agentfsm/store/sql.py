@@ -1,7 +1,5 @@
 """The tables and queries that SQLite and PostgreSQL share."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -286,7 +284,7 @@ class SqlTransaction(ABC):
     def _decoded(self, decode: Any, rows: list[Any]) -> list[Any]:
         try:
             return [decode(row) for row in rows]
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise StoreError("The store is damaged: a row can't be read. Restore it from a backup.") from None
 
     def _effects(self, query: str, *values: object) -> list[Effect]:
@@ -307,7 +305,7 @@ class SqlTransaction(ABC):
         old = self._read.pop((table, row[0]), None)
         if old is None:
             self.execute(table.put, row)
-        elif any(changed := tuple(map(ne, row, old))):
+        elif any(changed := tuple(map(ne, row, old, strict=True))):
             self.execute(_update(table, changed), [*compress(row, changed), row[0]])
 
     def run(self, run_id: str) -> StoredRun | None:

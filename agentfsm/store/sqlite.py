@@ -1,7 +1,5 @@
 """A store in one SQLite file, which the processes of one machine may share."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import threading
@@ -41,7 +39,7 @@ class _Transaction(SqlTransaction):
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
         try:
             return self._connection.execute(statement, values).fetchall()
-        except (UnicodeEncodeError, OverflowError):
+        except UnicodeEncodeError, OverflowError:
             raise StoreError("A name is not valid Unicode or a number is too large, so it can't be stored.") from None
 
 

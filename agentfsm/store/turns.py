@@ -10,8 +10,6 @@ Who wins a race: whoever first reads the conversation's tickets, which keeps oth
 read before any run is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container
 from enum import Enum, auto
 from typing import Literal

@@ -1,7 +1,5 @@
 """`check`: chooses what to search, and turns problems into a failure."""
 
-from __future__ import annotations
-
 from agentfsm.machine.definition import Definition
 from agentfsm.machine.run import RUN
 from agentfsm.machine.step import STEP

@@ -1,7 +1,5 @@
 """What a `Spec` claims about its tools, and what a path must remember for `check` to judge those claims."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 

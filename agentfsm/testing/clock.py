@@ -1,7 +1,5 @@
 """A clock that a test can move forward."""
 
-from __future__ import annotations
-
 import heapq
 import threading
 from collections.abc import Callable

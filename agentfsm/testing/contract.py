@@ -4,8 +4,6 @@ Beside them it keeps its own account of what is true: which stops were asked for
 The invariants compare the machines with that account, so they don't lean on the tables that they test.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Which rows a process takes. The engine has no hook for this, so that it costs nothing until it is asked for."""
 
-from __future__ import annotations
-
 import sys
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """`stop_everywhere`: every fault, at every moment of every step."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextvars import copy_context

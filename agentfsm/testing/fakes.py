@@ -1,7 +1,5 @@
 """Stand-ins for the two things that are hard to get from a real service on demand."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

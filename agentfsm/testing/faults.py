@@ -1,7 +1,5 @@
 """Makes one fault strike a real run: at a step, or after a checkpoint or a move of its phases."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Reasoning about guards without their code: each is a value that may be true or false."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from agentfsm.machine.definition import Row

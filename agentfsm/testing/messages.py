@@ -1,7 +1,5 @@
 """Reads OpenAI's and Anthropic's messages, from a file or from a live agent, into one form."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping

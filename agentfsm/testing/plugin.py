@@ -1,7 +1,5 @@
 """What `pytest --fsm-cov` does. `pytest_agentfsm` loads this only when it is asked for."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

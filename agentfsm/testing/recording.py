@@ -4,8 +4,6 @@ Its reply depends only on the history that it is given, as a real model's does. 
 an agent that loses a result, to a stop or a crash, is asked to make that call again.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterable

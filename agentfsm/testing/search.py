@@ -1,7 +1,5 @@
 """A breadth-first search of every reachable configuration, so that the first path to a violation is a shortest one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """A user's machine, with the facts that its guards may meet and the invariants that it must keep."""
 
-from __future__ import annotations
-
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple

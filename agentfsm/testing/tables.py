@@ -1,7 +1,5 @@
 """One pytest case for each state and trigger of a definition."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
@@ -36,7 +34,7 @@ def table_tests(
     if not isinstance(allowed, Mapping):
         raise TypeError("Give table_tests a dict from (state, trigger) to the next state.")
     expected: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for row in map(_expectation, allowed, allowed.values()):
+    for row in map(_expectation, allowed, allowed.values(), strict=True):
         for state in row.source:
             expected[state, row.trigger].append(row)
     stand_ins = {name: methodcaller("get", name) for name in definition.guards}

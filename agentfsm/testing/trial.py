@@ -1,7 +1,5 @@
 """One pass through a user's scenario, with at most one fault."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Sees what the steps' functions really do, and holds the run's own account against that."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from inspect import isawaitable

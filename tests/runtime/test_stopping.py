@@ -1,6 +1,7 @@
 """Hard stops, and the bound on ending."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -402,10 +403,8 @@ async def test_an_agents_error_is_raised_as_it_is_and_stops_its_steps():
         raise error
 
     async def agent():
-        try:
+        with contextlib.suppress(ValueError):
             await together(lambda: hang(started), failing)
-        except* ValueError:
-            pass
         raise error
 
     with pytest.raises(ValueError) as caught:

@@ -1,7 +1,5 @@
 """A client's answers on their way to a live run, or to the store. These functions block, and hold no run's lock."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 from agentfsm import Question, QuestionStatus, Store, answer

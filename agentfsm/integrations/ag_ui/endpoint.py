@@ -1,11 +1,9 @@
 """What a request does: start a run, answer one, read one again, stop one, or read a whole thread."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, TypeVar, Unpack, get_args
+from typing import Any, Literal, Unpack, get_args
 from urllib.parse import quote
 
 from ag_ui import core as ui
@@ -35,7 +33,6 @@ from agentfsm.integrations.ag_ui.transcript import Part, Transcript
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED
 from agentfsm.store.protocol import Transaction
 
-T = TypeVar("T")
 Disconnect = Literal["cancel", "detach"]
 _NO_STORE = "The server can't reach its store. Try again."
 Args = tuple[Any, ...]
@@ -190,7 +187,7 @@ class Endpoint:
         run.observe(transcript)
         try:
             self._runs.start(run, self._agent, given, *args, on_conflict=on_conflict)
-        except (ConversationBusy, RunExists):
+        except ConversationBusy, RunExists:
             raise HTTPException(409, "This thread has a run already. Wait for it, or stop it.") from None
         except SupervisorClosed:
             raise HTTPException(503, "The server is shutting down.") from None
@@ -217,14 +214,14 @@ class Endpoint:
 
     # The store
 
-    async def _read(self, look: Callable[[Transaction], T]) -> T:
+    async def _read[T](self, look: Callable[[Transaction], T]) -> T:
         def read() -> T:
             with self._store.transaction(write=False) as tx:
                 return look(tx)
 
         return await self._blocking(read)
 
-    async def _blocking(self, call: Callable[[], T]) -> T:
+    async def _blocking[T](self, call: Callable[[], T]) -> T:
         try:
             return await to_thread.run_sync(call) if self._store.lanes else call()
         except StoreError as error:

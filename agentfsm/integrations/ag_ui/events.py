@@ -1,7 +1,5 @@
 """How steps and endings are spelled in AG-UI. A client is told no error's text and no cause of the application's."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -48,7 +46,7 @@ def arguments_text(step: StepView) -> str:
 def _shown(value: Any) -> Any:
     try:
         return json.loads(dumps(value), parse_constant=str)  # A browser can't parse NaN or Infinity.
-    except (TypeError, ValueError, RecursionError):
+    except TypeError, ValueError, RecursionError:
         return f"<{type(value).__name__}>"
 
 

@@ -1,10 +1,8 @@
 """What a client sends: read with care, and mended where a stop has left a hole in it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ag_ui import core as ui
 from pydantic import BaseModel, Field, ValidationError
@@ -23,10 +21,7 @@ class StopInput(BaseModel):
     run_id: str | None = Field(alias="runId", default=None)
 
 
-Input = TypeVar("Input", ui.RunAgentInput, StopInput)
-
-
-async def read(request: Request, shape: type[Input]) -> Input:
+async def read[Input: (ui.RunAgentInput, StopInput)](request: Request, shape: type[Input]) -> Input:
     # Another site's page can post a form with the user's cookies, but not JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send JSON, with the header Content-Type: application/json.")
@@ -40,7 +35,7 @@ async def read(request: Request, shape: type[Input]) -> Input:
     except ValidationError as error:
         first = error.errors()[0]
         raise HTTPException(422, f"{'.'.join(map(str, first['loc'])) or 'The body'}: {first['msg']}.") from None
-    except (ValueError, RecursionError, ClientDisconnect):
+    except ValueError, RecursionError, ClientDisconnect:
         raise HTTPException(400, "The body is not JSON.") from None
     for name, id in (("threadId", given.thread_id), ("runId", given.run_id)):
         if id is not None and not (0 < len(id) <= _ID_LIMIT and id.isprintable()):

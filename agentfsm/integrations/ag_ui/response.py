@@ -1,7 +1,5 @@
 """One part of a transcript as server-sent events. A slow client delays nothing but itself."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any

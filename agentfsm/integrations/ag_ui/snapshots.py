@@ -1,7 +1,5 @@
 """A thread as it stands: its transcripts folded into messages, with what the store now says of it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The transcripts of each thread, kept for as long as the supervisor remembers their runs. Used on the loop only."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

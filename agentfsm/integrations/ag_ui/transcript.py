@@ -6,8 +6,6 @@ is in parts, one for each of those. A run that is resumed gets a new transcript 
 A transcript changes only under its run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any

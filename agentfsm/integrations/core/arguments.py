@@ -1,7 +1,5 @@
 """Checks a model's arguments against a function's signature, and converts them to the types that it declares."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import sys
@@ -12,13 +10,12 @@ from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from agentfsm.extension import signature_of
+
 
 class Parameters:
     def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            self._signature = inspect.signature(function)
-        except ValueError:  # Some built-in functions have none.
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._signature = signature_of(function)
         parameters, names = self._signature.parameters.values(), _names_around(function)
         self._adapters = {parameter.name: _adapter(parameter.annotation, names) for parameter in parameters}
         self._others = next((p for p in parameters if p.kind is p.VAR_KEYWORD), None)
@@ -49,7 +46,7 @@ def _adapter(annotation: Any, names: dict[str, Any]) -> TypeAdapter[Any] | None:
     try:
         hints = get_type_hints(SimpleNamespace(__annotations__={"value": annotation}), names, include_extras=True)
         adapter = TypeAdapter(hints["value"])
-    except (NameError, SyntaxError, PydanticUserError):
+    except NameError, AttributeError, ImportError, SyntaxError, PydanticUserError:
         return None
     return adapter if adapter.pydantic_complete else None
 

@@ -1,18 +1,15 @@
 """One tool call of the model, run as a step."""
 
-from __future__ import annotations
-
-import inspect
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Unpack
 
 from agentfsm import Effect, StepError, StepStatus
-from agentfsm.extension import RunControl, ToolCall
+from agentfsm.extension import RunControl, ToolCall, signature_of
 from agentfsm.integrations.core.history import Asked, History, holds_result, mark_of, results_in
 from agentfsm.integrations.core.policy import Annotations, Policy
 from agentfsm.integrations.core.results import NEVER_STARTED, Result, result_of
@@ -150,6 +147,4 @@ def _invoke_sync(**_: Any) -> Any:
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    with suppress(ValueError):
-        return {p.name: p.default for p in inspect.signature(function).parameters.values() if p.default is not p.empty}
-    return {}
+    return {p.name: p.default for p in signature_of(function).parameters.values() if p.default is not p.empty}

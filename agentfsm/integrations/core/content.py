@@ -1,7 +1,5 @@
 """A tool's result in MCP's form, a list of content blocks, as the text and images that a provider takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

@@ -4,14 +4,12 @@ The step goes directly around the function, so the framework's validation, error
 stay outside it: none of them can hide a lost reply, or be taken for one.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any, Unpack
 
-from agentfsm.extension import Signal, async_backend, is_async
+from agentfsm.extension import Signal, async_backend, is_async, signature_of
 from agentfsm.integrations.core.calls import Call, Tool
 
 
@@ -20,8 +18,8 @@ def by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if not args:
         return kwargs
     try:
-        return {**inspect.signature(function).bind_partial(*args).arguments, **kwargs}
-    except (TypeError, ValueError):  # It has no signature, or is about to say that they don't fit.
+        return {**signature_of(function).bind_partial(*args).arguments, **kwargs}
+    except TypeError:  # It is about to say that they don't fit.
         return {"args": args, **kwargs}
 
 

@@ -4,8 +4,6 @@ Models reuse ids, so a call is known by its id, its tool and its arguments. Its 
 that had a result before it was made, so that none of those can be taken for its own.
 """
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """One call of a framework's agent: the tool calls that it has begun, and what a stop leaves of them."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress

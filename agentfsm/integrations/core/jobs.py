@@ -1,12 +1,9 @@
 """How each call of a hand-written loop is run: in a task, on a thread of its own, or on its caller's."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -35,7 +32,7 @@ class Request(NamedTuple):
     freeform: bool = False
     cut_off: bool = False
     """Its reply has not ended in a way that shows the call to be whole and meant."""
-    copied: Mapping[str, Any] = MappingProxyType({})
+    copied: Mapping[str, Any] = frozendict()
     """The fields that its result must repeat."""
     series: str | None = None
     """The calls of one series, such as a browser's, run in order, and none runs after one has failed."""

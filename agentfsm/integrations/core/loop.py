@@ -1,7 +1,5 @@
 """For a hand-written loop: runs a reply's tool calls, and appends their results however that ends."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping

@@ -3,8 +3,6 @@
 It needs the `mcp` extra, so import it only for such a tool.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any

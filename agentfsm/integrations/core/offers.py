@@ -4,8 +4,6 @@ Only the request is changed. The agent keeps all of its tools, so a call of one 
 phase's reason, and not as an unknown tool.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any

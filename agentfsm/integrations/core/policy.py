@@ -1,13 +1,11 @@
 """What the user has declared about an agent's model and tools. An undeclared tool is a write."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack, cast
+from typing import Any, TypedDict, Unpack, cast
 
 from agentfsm import NoActiveRun, Run
 from agentfsm.extension import (
@@ -22,7 +20,6 @@ from agentfsm.extension import (
 )
 from agentfsm.integrations.core.refusals import Errors, turns_down
 
-F = TypeVar("F", bound=Callable[..., Any])
 Reads = Iterable[str] | Mapping[str, ReadOptions]
 Writes = Iterable[str] | Mapping[str, WriteOptions]
 NotAppliedErrors = type[BaseException] | Iterable[type[BaseException]]
@@ -104,13 +101,13 @@ class Policy:
                 guess = f" Did you mean {near[0]!r}?" if near else ""
                 _log.warning("%r is declared, but no tool so far has that name.%s", name, guess)
 
-    def model(self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
+    def model[F: Callable[..., Any]](self, function: F, /, **defaults: Unpack[ModelOptions]) -> F:
         """`function` as a model step. The user's options come before the integration's `defaults`."""
         return cast(
             F, make_step(StepKind.MODEL, function, {"name": "model", **_placed(function), **defaults, **self._model})
         )
 
-    def tool(self, name: str, function: F) -> F:
+    def tool[F: Callable[..., Any]](self, name: str, function: F) -> F:
         """`function` as the step that it is declared to be, unless it is one already."""
         return function if self.is_step(name, function) else cast(F, self.step(name, function))
 

@@ -3,8 +3,6 @@
 Such an error says that nothing was applied. Any other leaves a write uncertain.
 """
 
-from __future__ import annotations
-
 import socket
 
 from agentfsm import NotApplied, StepError

@@ -1,7 +1,5 @@
 """What the model is told about a tool call. After a stop too, it is true."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
@@ -62,7 +60,7 @@ def as_text(value: Any) -> str:
         return value
     try:
         return json.dumps(to_data(value), ensure_ascii=False, default=str)
-    except (TypeError, ValueError, RecursionError):  # The tool has done its work, so it must have a result.
+    except TypeError, ValueError, RecursionError:  # The tool has done its work, so it must have a result.
         return str(value)
 
 

@@ -1,17 +1,15 @@
 """For what a framework offers no public hook for."""
 
-from __future__ import annotations
-
 import threading
+from annotationlib import Format, get_annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from importlib import import_module, metadata
 from inspect import iscoroutinefunction
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 Method = Callable[..., Any]
 
 _decorating = threading.Lock()
@@ -26,7 +24,7 @@ def require(package: str, versions: str, names: dict[str, str]) -> None:
         module, _, cls = place.partition(":")
         try:
             owner = getattr(import_module(module), cls) if cls else import_module(module)
-        except (ImportError, AttributeError):
+        except ImportError, AttributeError:
             owner = None
         if missing := [name for name in wanted.split() if not _has(owner, name)]:
             raise ImportError(
@@ -39,7 +37,7 @@ def _has(owner: object, name: str) -> bool:
     """An attribute of instances shows in a class's annotations, or among the names that its `__init__` uses."""
     for cls in getattr(owner, "__mro__", ()):
         code = getattr(vars(cls).get("__init__"), "__code__", None)
-        if name in getattr(cls, "__annotations__", ()) or name in getattr(code, "co_names", ()):
+        if name in get_annotations(cls, format=Format.FORWARDREF) or name in getattr(code, "co_names", ()):
             return True
     return hasattr(owner, name)
 
@@ -66,7 +64,7 @@ def intercept(cls: type, name: str, instead: Method) -> None:
 
 
 @contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def setting[T](variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

@@ -1,7 +1,5 @@
 """A model's call as a step."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
@@ -24,7 +22,7 @@ class ModelSteps:
 
     async def generate(
         self, session: Session, reply: Reply, method: Method, model: Any, llm_request: LlmRequest, stream: bool
-    ) -> AsyncGenerator[LlmResponse, None]:
+    ) -> AsyncGenerator[LlmResponse]:
         """ADK runs a reply's tools before it asks for more, so whole replies are held until the step has ended."""
         partials: asyncio.Queue[LlmResponse | None] = asyncio.Queue()
         asking: Awaitable[list[LlmResponse]] = self._ask(

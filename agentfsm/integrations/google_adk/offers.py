@@ -1,7 +1,5 @@
 """Applies the run's offer to a model's request."""
 
-from __future__ import annotations
-
 from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 

@@ -1,7 +1,5 @@
 """Connects ADK's callbacks to the current run."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any, Unpack
@@ -90,7 +88,7 @@ class Guard(BasePlugin):
 
     def _model(
         self, context: InvocationContext, method: Method, model: Any, llm_request: LlmRequest, stream: bool = False
-    ) -> AsyncGenerator[Any, None]:
+    ) -> AsyncGenerator[Any]:
         session, tools = self._session_in_run(context), llm_request.tools_dict
         writes = {name: self._is_write(tool) for name, tool in tools.items() if not isinstance(tool, _Trigger)}
         offering = Offering(self._policy, writes, tool_names(getattr(context.agent, "root_agent", None)))

@@ -1,7 +1,5 @@
 """Each name of ADK that we use and that it doesn't document."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from copy import copy
 from typing import Any

@@ -1,7 +1,5 @@
 """ADK's MCP and OpenAPI tools, which pass a lost reply off as a result, and invite the model to try again."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any

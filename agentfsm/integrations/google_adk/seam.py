@@ -6,8 +6,6 @@ through it untouched. That is done on the class: ADK copies tools, and a copy wo
 along, still bound to the original.
 """
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps a session true: after a stop, each tool call in it has a result that says what became of the call."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -3,8 +3,6 @@
 A tool is shared between calls, so each call changes a copy of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from copy import copy
 from functools import partial

@@ -1,7 +1,5 @@
 """For LangChain and LangGraph: `create_agent(..., middleware=[Guard()])`, or `model` and `tool_node` in a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Unpack
 

@@ -1,7 +1,5 @@
 """What tells one call of a tool from another, among the arguments that the model gives and those that are injected."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

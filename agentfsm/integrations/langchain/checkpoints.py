@@ -1,7 +1,5 @@
 """Adds to a thread's latest checkpoint without moving the graph on, so that it can still be resumed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 from uuid import NAMESPACE_OID, uuid5

@@ -4,8 +4,6 @@ Middleware is not told when a graph raises, nor what the middleware around it ma
 tool calls may have none of ours. So three of the framework's classes are intercepted. They act only for a guard.
 """
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -85,7 +83,7 @@ def lending(guard: _Guard) -> Iterator[None]:
         yield
 
 
-def _stream(stream: Method, graph: Any, /, *args: Any, **options: Any) -> Generator[Any, None, None]:
+def _stream(stream: Method, graph: Any, /, *args: Any, **options: Any) -> Generator[Any]:
     call = _GraphCall(graph, sync=True)
     try:
         with closing(stream(graph, *args, **options)) as chunks:

@@ -1,7 +1,5 @@
 """Reads and makes LangChain's messages."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """What goes on inside a model step."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Awaitable, Callable
@@ -50,7 +48,7 @@ class _Listener(BaseCallbackHandler):
     def heard_whole_calls(self) -> bool:
         try:
             return all(json.loads(text) is not None for text in self._arguments.values())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return False
 
 

@@ -1,7 +1,5 @@
 """Each name of LangChain and LangGraph that we use and that they don't document."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from copy import copy
 from inspect import unwrap

@@ -1,7 +1,5 @@
 """What a model is sent: a valid history, and what the run offers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

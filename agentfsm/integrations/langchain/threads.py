@@ -3,8 +3,6 @@
 The checkpoint is mended as the graph's call ends, while its saver is sure to be open.
 """
 
-from __future__ import annotations
-
 from asyncio import Event
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a tool call with the step directly around the tool's own code, inside LangChain's validation and handlers."""
 
-from __future__ import annotations
-
 from asyncio import CancelledError, Event
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager

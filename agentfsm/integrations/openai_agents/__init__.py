@@ -1,9 +1,7 @@
 """For the OpenAI Agents SDK: `agent = openai_agents.guard(agent)`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Unpack, cast
 
 from agents import Agent
 from agents.mcp import MCPServer
@@ -14,10 +12,8 @@ from agentfsm.integrations.openai_agents.runner import install_runner
 
 __all__ = ["guard"]
 
-A = TypeVar("A", bound=Agent[Any])
 
-
-def guard(agent: A, /, *, trusted: Iterable[MCPServer] = (), **declarations: Unpack[Declarations]) -> A:
+def guard[A: Agent[Any]](agent: A, /, *, trusted: Iterable[MCPServer] = (), **declarations: Unpack[Declarations]) -> A:
     """A guarded copy of `agent`. The declarations also hold for the agents that it hands off to or calls.
 
     `trusted` lists the MCP servers whose annotations count as declarations.

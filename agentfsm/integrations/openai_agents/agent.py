@@ -1,11 +1,9 @@
 """A guarded copy of an agent, and of each agent that it can reach."""
 
-from __future__ import annotations
-
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from agents import Agent, FunctionTool, Handoff, Model, RunContextWrapper, Tool
 from agents.mcp import MCPServer
@@ -16,9 +14,6 @@ from agentfsm.integrations.openai_agents import private
 from agentfsm.integrations.openai_agents.model import Models
 from agentfsm.integrations.openai_agents.tools import guarded_tool, name_of, trigger_tool
 from agentfsm.integrations.openai_agents.turns import TURNS, current_turns
-
-T = TypeVar("T")
-A = TypeVar("A", bound=Agent[Any])
 
 STANDS_FOR = "_agentfsm_copy"
 """On an agent that was given to `guard`. In a run its copy stands for it, so that a lost assignment loses no guard."""
@@ -38,14 +33,14 @@ class Guard:
         self._copies: dict[int, tuple[weakref.ref[Agent[Any]], Any]] = {}
         self.root = self.copy(agent)
 
-    def agent(self, agent: A) -> A:
+    def agent[A: Agent[Any]](self, agent: A) -> A:
         """Always the same copy, as the SDK tells agents apart by identity. One with a guard of its own keeps it."""
         if isinstance(agent, Guarded):
             return agent
         known = self._copies.get(id(agent))
         return known[1] if known else vars(agent).get(STANDS_FOR) or self.copy(agent)
 
-    def copy(self, agent: A) -> A:
+    def copy[A: Agent[Any]](self, agent: A) -> A:
         key, cls = id(agent), type(agent)
         if cls not in self._classes:  # The guard is on the class, so that `clone` keeps it.
             self._classes[cls] = type(cls.__name__, (Guarded, cls), {"_guard": self})
@@ -101,7 +96,7 @@ def stand_in_for(agent: Agent[Any]) -> Any:
     return vars(agent).get(STANDS_FOR) or (guard and guard.agent(agent))
 
 
-def _marked(value: T) -> T:
+def _marked[T](value: T) -> T:
     setattr(value, _MARK, True)
     return value
 

@@ -1,7 +1,5 @@
 """A model's calls as steps."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Each name of the OpenAI Agents SDK that we use and that it doesn't document."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any

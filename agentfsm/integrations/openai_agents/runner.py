@@ -1,7 +1,5 @@
 """Stands before the SDK's runner, which alone sees a run's session, its choice of model and its cancel."""
 
-from __future__ import annotations
-
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Iterator

@@ -3,8 +3,6 @@
 A server is changed in place, since the SDK knows it by identity. The changes act only inside a guarded call.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cache, wraps

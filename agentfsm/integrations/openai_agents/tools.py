@@ -1,7 +1,5 @@
 """A tool's calls as steps."""
 
-from __future__ import annotations
-
 import asyncio
 import copy
 import inspect
@@ -27,7 +25,7 @@ from agents.mcp import MCPServer
 from agents.tool_context import ToolContext
 
 from agentfsm import NotApplied
-from agentfsm.extension import context_object, is_unguarded
+from agentfsm.extension import context_object, is_unguarded, signature_of
 from agentfsm.integrations import mcp
 from agentfsm.integrations.core import (
     MAY_HAVE_HAPPENED,
@@ -145,7 +143,7 @@ def _as_step(tool: FunctionTool, policy: Policy, read_only: bool, own: Invoke) -
 
 def _context_name(function: Callable[..., Any], tool: FunctionTool) -> str | None:
     """The SDK gives its context as the first argument, and leaves that parameter out of the schema."""
-    first = next(iter(inspect.signature(function).parameters), None)
+    first = next(iter(signature_of(function).parameters), None)
     return None if first in tool.params_json_schema.get("properties", {}) else first
 
 

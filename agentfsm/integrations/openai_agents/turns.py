@@ -1,7 +1,5 @@
 """The turns of one call of the SDK's runner. The SDK erases a turn that is cut short, so this saves it."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence

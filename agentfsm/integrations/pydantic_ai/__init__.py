@@ -1,7 +1,5 @@
 """For Pydantic AI: `Agent(..., capabilities=[Guard()])`."""
 
-from __future__ import annotations
-
 from asyncio import CancelledError
 from contextvars import ContextVar
 from copy import copy

@@ -1,7 +1,5 @@
 """Keeps the messages of one call of an agent true: after a stop, each tool call in them has its result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from pydantic_ai import exceptions, messages

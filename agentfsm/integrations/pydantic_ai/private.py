@@ -1,7 +1,5 @@
 """Each name of Pydantic AI that we use and that it doesn't document."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

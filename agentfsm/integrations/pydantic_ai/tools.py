@@ -1,7 +1,5 @@
 """A tool's calls as steps."""
 
-from __future__ import annotations
-
 import sys
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable

@@ -4,8 +4,6 @@ A call that a stop cuts short still returns its true result through the agent's 
 redact it. The last hook then raises the stop again.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
@@ -123,7 +121,7 @@ class _Guarded:
             async with aclosing(ToolStep(call, tool, partial(tool.stream, use, *args, **kwargs)).events()) as events:
                 async for event in events:
                     yield event
-        except (Exception, GeneratorExit):
+        except Exception, GeneratorExit:
             raise
         except BaseException as stop:
             if not invocation.is_stopping:  # Other middleware's timeout, perhaps, which must get its cancel back.

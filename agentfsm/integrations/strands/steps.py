@@ -1,7 +1,5 @@
 """A model's stream and a tool's stream, each as one step."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -19,7 +17,7 @@ from agentfsm.integrations.core import ORDINARY_ERRORS, Call, ErrorResult, Invoc
 from agentfsm.integrations.core.functions import from_thread
 from agentfsm.integrations.mcp import check_arguments
 
-Events = AsyncGenerator[Any, None]
+Events = AsyncGenerator[Any]
 Emit = Callable[[Any], None]
 
 _PROVIDERS = {"bedrock": "aws.bedrock", "gemini": "gcp.gemini", "mistral": "mistral_ai", "openai_responses": "openai"}

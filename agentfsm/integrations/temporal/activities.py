@@ -1,7 +1,5 @@
 """A worker's side of the workflow. The store says where a run stands, so each activity may be repeated anywhere."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable
@@ -9,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -30,8 +28,6 @@ from agentfsm.integrations.temporal.workflow import (
 from agentfsm.machine.effects import UNRESOLVED
 from agentfsm.store import operations
 from agentfsm.store.protocol import StoredRun, StoreUnavailable, Transaction
-
-T = TypeVar("T")
 
 HEARTBEAT = HEARTBEAT_TIMEOUT / 4
 REFUSALS: dict[str, type[Exception]] = {"TypeError": TypeError, "RunExists": RunExists}
@@ -54,7 +50,7 @@ class Activities:
         self._store = store
         self._limits = limits
 
-    async def _transact(self, action: Callable[[Transaction], T], *, write: bool = True) -> T:
+    async def _transact[T](self, action: Callable[[Transaction], T], *, write: bool = True) -> T:
         def transact() -> T:
             with self._store.transaction(write=write, durable=write) as tx:
                 return action(tx)

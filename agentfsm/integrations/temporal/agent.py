@@ -1,12 +1,10 @@
 """An agent as its workers and its clients both know it, and a client's handle on one of its runs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from math import inf
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDReusePolicy
@@ -28,8 +26,6 @@ from agentfsm.integrations.temporal.workflow import (
 )
 from agentfsm.machine.codec import from_data
 
-T = TypeVar("T")
-
 _WORKER_DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": HEARTBEAT,
     # A cancel would wait this long for a dead worker that has the workflow in its cache.
@@ -40,7 +36,7 @@ _WORKER_DEFAULTS: dict[str, Any] = {
 }
 
 
-class TemporalAgent(Generic[T]):
+class TemporalAgent[T]:
     """An agent, the task queue that is its alone, and the limits of each run, as for `Run`.
 
     Arguments and the answer travel as JSON, and are rebuilt from the agent's annotations.
@@ -107,7 +103,7 @@ class TemporalAgent(Generic[T]):
         return RemoteRun(client.get_workflow_handle(id, result_type=Report), self._agent)
 
 
-class RemoteRun(Generic[T]):
+class RemoteRun[T]:
     """A run on Temporal. It goes on whether or not anybody waits for it."""
 
     def __init__(self, handle: WorkflowHandle[Any, Report], agent: TypedAgent) -> None:

@@ -1,7 +1,5 @@
 """What the workflow is told about a run: by the attempt that saw it end, or else by the store."""
 
-from __future__ import annotations
-
 import json
 import traceback
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """An agent's arguments and its answer travel as JSON, and are rebuilt from its annotations."""
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Sequence
@@ -21,7 +19,7 @@ class TypedAgent:
         self._agent = agent
         self.name = function_name(agent)
         try:
-            self._signature = inspect.signature(agent, eval_str=True)
+            self._signature = inspect.signature(agent, eval_str=True)  # noqa: TID251
         except NameError as error:
             raise TypeError(f"The annotations of {self.name} can't be read: {error}. Import it at run time.") from None
 

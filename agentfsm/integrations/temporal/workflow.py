@@ -3,8 +3,6 @@
 Temporal replays this code. A change to the order of its commands needs `workflow.patched`.
 """
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -76,7 +74,7 @@ class RunWorkflow:
     async def run(self, request: Request) -> Report:
         try:
             report = await self._see_through(request)
-        except (asyncio.CancelledError, ActivityError):
+        except asyncio.CancelledError, ActivityError:
             if workflow.cancellation_reason() is None:
                 raise
             report = await self._cancel()

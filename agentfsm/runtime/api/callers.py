@@ -1,7 +1,5 @@
 """Which run the calling code is part of, and the two ways to change that: `unguarded` and `bound_to`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps

@@ -1,7 +1,5 @@
 """What code inside a run can ask about itself."""
 
-from __future__ import annotations
-
 from math import inf
 from typing import Any, cast
 

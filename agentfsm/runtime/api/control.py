@@ -1,7 +1,5 @@
 """What a host may know of a run, and do to it, beyond what the run's user may. It is all safe from any thread."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from functools import partial

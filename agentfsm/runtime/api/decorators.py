@@ -1,12 +1,10 @@
 """`model`, `read` and `write`: they make a function a step, and keep its signature, docstring, types and kind."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from functools import partial, wraps
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from agentfsm.concurrency.backends import Backend, async_backend, drive, running_backend, sync_backend
 from agentfsm.concurrency.interrupts import interruptible
@@ -22,8 +20,6 @@ from agentfsm.runtime.steps.spec import Spec, specify
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.identity import WriteTool, label_of
 from agentfsm.runtime.writes.write import Write
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StepOptions(TypedDict, total=False):
@@ -57,27 +53,27 @@ class WriteOptions(StepOptions, total=False):
 
 
 @overload
-def model(function: F, /, **options: Unpack[ModelOptions]) -> F: ...
+def model[F: Callable[..., Any]](function: F, /, **options: Unpack[ModelOptions]) -> F: ...
 @overload
-def model(**options: Unpack[ModelOptions]) -> Callable[[F], F]: ...
+def model[F: Callable[..., Any]](**options: Unpack[ModelOptions]) -> Callable[[F], F]: ...
 def model(function: Any = None, /, **options: Any) -> Any:
     """A call to a language model. Each is one turn."""
     return _decorator(StepKind.MODEL, function, options)
 
 
 @overload
-def read(function: F, /, **options: Unpack[ReadOptions]) -> F: ...
+def read[F: Callable[..., Any]](function: F, /, **options: Unpack[ReadOptions]) -> F: ...
 @overload
-def read(**options: Unpack[ReadOptions]) -> Callable[[F], F]: ...
+def read[F: Callable[..., Any]](**options: Unpack[ReadOptions]) -> Callable[[F], F]: ...
 def read(function: Any = None, /, **options: Any) -> Any:
     """A tool that changes nothing, so it is safe to interrupt and to repeat."""
     return _decorator(StepKind.READ, function, options)
 
 
 @overload
-def write(function: F, /, **options: Unpack[WriteOptions]) -> F: ...
+def write[F: Callable[..., Any]](function: F, /, **options: Unpack[WriteOptions]) -> F: ...
 @overload
-def write(**options: Unpack[WriteOptions]) -> Callable[[F], F]: ...
+def write[F: Callable[..., Any]](**options: Unpack[WriteOptions]) -> Callable[[F], F]: ...
 def write(function: Any = None, /, **options: Any) -> Any:
     """A tool with an effect. It is entered in the ledger before it is sent, and never sent twice by accident."""
     return _decorator(StepKind.WRITE, function, options)

@@ -1,7 +1,5 @@
 """The base class of whatever wants to be told what runs do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

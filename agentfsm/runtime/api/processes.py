@@ -1,11 +1,10 @@
 """`run_process`: a command that ends with the step that runs it."""
 
-from __future__ import annotations
-
 import signal
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
+lazy from subprocess import CompletedProcess
 
 from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
 from agentfsm.concurrency.clock import SYSTEM_CLOCK
@@ -14,9 +13,6 @@ from agentfsm.runtime.api.callers import is_unguarded, outside_a_run
 from agentfsm.runtime.base.task import DetachedTask, Interruption, current_task
 from agentfsm.runtime.lifecycle.attempt import attempt_of
 from agentfsm.runtime.steps.refusal import refuse
-
-if TYPE_CHECKING:
-    from subprocess import CompletedProcess
 
 _TO_TERMINATE = 1 / 25
 """The part of `grace` between SIGTERM and SIGKILL. It fits in what an interrupted write has left."""

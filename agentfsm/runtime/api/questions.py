@@ -1,7 +1,5 @@
 """Pausing a run and answering its questions, with nothing but its store. These calls block briefly."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from agentfsm.machine.codec import dumps

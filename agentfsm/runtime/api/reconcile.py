@@ -5,8 +5,6 @@ A write is not taken while it is looked up, so a crash here leaves nothing behin
 Who wins a race: the effect's table. "Not applied" counts only if nobody has taken or settled the write meanwhile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf

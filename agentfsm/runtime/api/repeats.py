@@ -3,8 +3,6 @@
 Reading a value may call the user's code, so that is done in the caller's task, outside the run's lock.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Awaitable
 from typing import Any

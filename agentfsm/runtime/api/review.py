@@ -1,7 +1,5 @@
 """What a person or another process can do to a run, with nothing but its store. These calls block briefly."""
 
-from __future__ import annotations
-
 import getpass
 
 from agentfsm.machine.codec import dumps

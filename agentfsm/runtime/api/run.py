@@ -1,13 +1,11 @@
 """`Run`, as its user sees it."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, TypedDict, Unpack, cast, overload
 
 from agentfsm.concurrency.backends import Backend, async_backend, drive, sync_backend
 from agentfsm.concurrency.lock import Signal
@@ -32,11 +30,6 @@ from agentfsm.runtime.steps.refusal import refuse
 from agentfsm.runtime.steps.step import Step
 from agentfsm.store import operations
 from agentfsm.store.protocol import Store
-
-P = ParamSpec("P")
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-Cleanup = TypeVar("Cleanup", bound=Callable[[], object])
 
 _LEAST_GRACE = 0.05
 """Even code that cooperates needs a moment to unwind."""
@@ -184,7 +177,7 @@ class Run:
         session = self._attempt.session
         return None if session is None or session.restored is None else json.loads(session.restored)
 
-    def restored_as(self, declared: type[T]) -> T | None:
+    def restored_as[T](self, declared: type[T]) -> T | None:
         """The last checkpoint, as a dataclass, attrs class, pydantic model or container of them."""
         data = self.restored
         return None if data is None else from_data(data, declared)
@@ -192,9 +185,9 @@ class Run:
     # Running it
 
     @overload
-    async def execute(self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def execute[**P, T](self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
-    async def execute(self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def execute[**P, T](self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def execute(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs the agent, async or sync. Returns its value, raises its error, or raises `RunStopped`."""
         backend = async_backend()
@@ -202,14 +195,14 @@ class Run:
         return await await_result(self._attempt, backend)
 
     @overload
-    def execute_sync(self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def execute_sync[**P, T](self, agent: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
-    def execute_sync(self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def execute_sync[**P, T](self, agent: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     def execute_sync(self, agent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Like `execute`, and runs the agent on this thread. An async agent gets an asyncio loop of its own."""
         return execute_on_this_thread(self._attempt, _call_of(agent, args, kwargs))
 
-    def bind(self, function: F) -> F:
+    def bind[F: Callable[..., Any]](self, function: F) -> F:
         """`function` as a part of this run, so that it may call steps from any thread."""
         return cast(F, bound_to(self._attempt, function))
 
@@ -238,7 +231,7 @@ class Run:
         with self._attempt.lock:
             self._attempt.observe(observer)
 
-    def on_dispose(self, cleanup: Cleanup) -> Cleanup:
+    def on_dispose[Cleanup: Callable[[], object]](self, cleanup: Cleanup) -> Cleanup:
         """Has `cleanup`, async or sync, called once as the run closes. The last to be added is the first."""
         if not callable(cleanup):
             raise TypeError(f"Give on_dispose a function to call, such as client.aclose, not {cleanup!r}.")
@@ -381,7 +374,7 @@ def _event(signal: Any) -> Event:
     return cast(Event, signal)
 
 
-def _instance(name: str, value: Any, expected: type[T]) -> T:
+def _instance[T](name: str, value: Any, expected: type[T]) -> T:
     if not isinstance(value, expected):
         raise TypeError(f"{name} must be a fsm.{expected.__name__}, not {value!r}.")
     return value

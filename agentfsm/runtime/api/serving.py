@@ -1,7 +1,5 @@
 """What an integration uses while it serves a framework's model calls and tool calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast

@@ -4,9 +4,6 @@ A run waits in two lines: this process's, and with a store the one that all proc
 started one at a time, so that both lines have them in the same order.
 """
 
-from __future__ import annotations
-
-import inspect
 import os
 import signal
 import threading
@@ -21,6 +18,7 @@ from agentfsm.concurrency.backends import Backend, async_backend
 from agentfsm.concurrency.lock import RunLock, Signal
 from agentfsm.machine.records import Outcome
 from agentfsm.machine.run import ENDS
+from agentfsm.machine.signatures import signature_of
 from agentfsm.runtime.api.run import Run
 from agentfsm.runtime.api.turn import Turn
 from agentfsm.runtime.base.errors import RunStopped
@@ -43,12 +41,10 @@ def _check_call(agent: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     if yields(agent):
         raise TypeError(f"The agent {function_name(agent)} yields. Give a function that does its work and returns.")
     try:
-        inspect.signature(agent, follow_wrapped=False).bind(*args, **kwargs)
+        signature_of(agent, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
         given = ", ".join([*(type(value).__name__ for value in args), *(f"{name}=" for name in kwargs)])
         raise TypeError(f"The agent can't be called as {function_name(agent)}({given}): {error}.") from None
-    except ValueError:  # Some built-in functions have no signature.
-        pass
 
 
 def _as_rival(run: Run) -> Rival:

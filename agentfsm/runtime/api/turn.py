@@ -3,8 +3,6 @@
 The wait only keeps the order. What keeps two runs from overlapping is `turns.take`, in the run's first commit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container
 from contextlib import suppress
 from functools import partial

@@ -6,8 +6,6 @@ Who wins a race: the run's table decides, and the first reason wins. Each stop r
 deadline that has passed comes first, however late its timer is.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """What new runs get besides their arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

@@ -1,7 +1,5 @@
 """What can be told about a callable without calling it."""
 
-from __future__ import annotations
-
 import inspect
 from functools import partial
 from typing import Any

@@ -3,8 +3,6 @@
 Methods are called under the run's lock. No entry or log line holds a payload.
 """
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Limits and other options as users give them, and the meter that a budget is checked against."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from datetime import timedelta
 from math import inf

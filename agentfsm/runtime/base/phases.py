@@ -11,8 +11,6 @@ Who wins a race between two runs of a conversation: the first to commit. The oth
 Methods are called under the run's lock, unless they are async. So are the user's guards.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

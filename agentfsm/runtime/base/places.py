@@ -5,8 +5,6 @@ Invariants:
 - The threads that the user's code is moved to serve one root run, so no thread-local value passes to another.
 """
 
-from __future__ import annotations
-
 from agentfsm.concurrency.backends import THREAD, Backend, running_backend
 from agentfsm.concurrency.interrupts import Interrupter
 from agentfsm.concurrency.loops import CallerThread, LoopForOneTask, OwnLoop

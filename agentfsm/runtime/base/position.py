@@ -6,8 +6,6 @@ commit of the run makes those changes again to the stored position, in case anot
 Methods are called under the run's lock, but for those that take a transaction, which take the lock themselves.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import partial

@@ -5,15 +5,13 @@ A position is stored if another run could read it: a resume, or the conversation
 Methods are called under the run's lock, unless they are async.
 """
 
-from __future__ import annotations
-
-import hashlib
 import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
+lazy import hashlib
 
 from attrs import evolve
 

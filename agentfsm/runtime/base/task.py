@@ -8,8 +8,6 @@ Methods are called under the run's lock, unless they are async or say otherwise.
 Who wins a race: `conclude` is called once, for the call's end or for its abandonment, whichever comes first.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -38,10 +36,10 @@ os.register_at_fork(after_in_child=lambda: CURRENT.set(None) if isinstance(CURRE
 STRAGGLERS: set[DetachedTask] = set()
 """All that was abandoned and still runs. This also keeps their asyncio tasks from being collected."""
 
-PARKED: Any = object()
+PARKED = sentinel("PARKED")
 """What `serve` returns for a stream that is still open, but that no task or thread is busy with."""
 
-_UNSET = object()
+_UNSET = sentinel("_UNSET")
 
 
 class Unguarded:

@@ -1,7 +1,5 @@
 """The agent's own call, and the stop that its end means for its run. Methods are called under the run's lock."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial

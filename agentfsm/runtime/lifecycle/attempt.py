@@ -3,8 +3,6 @@
 Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -31,7 +29,7 @@ from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.ledger import Ledger
 from agentfsm.store.protocol import Store
 
-NO_VALUE: Any = object()
+NO_VALUE = sentinel("NO_VALUE")
 
 
 def attempt_of(task: DetachedTask) -> Attempt:

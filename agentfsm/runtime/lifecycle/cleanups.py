@@ -1,7 +1,5 @@
 """A run's `on_dispose` callbacks. Each is called once, the last first. Methods are called under the run's lock."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial

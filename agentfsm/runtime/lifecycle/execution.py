@@ -1,7 +1,5 @@
 """The side of whoever called `execute`, which waits for the end and then returns or raises. It holds no lock."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -5,8 +5,6 @@ Each stage's work is its entry action. Timers move it on, so the bound needs no 
 Methods are called under the run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 

@@ -4,8 +4,6 @@ A framework may hand that `NoActiveRun` to the model as text, and then nobody el
 belonged to can't be known, so each run that was live is told. This is safe from any thread.
 """
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from itertools import count

@@ -9,8 +9,6 @@ it, and those that take a transaction or open one: they run on one of the store'
 read or to note the result.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections import deque

@@ -4,8 +4,6 @@ The watcher renews every lease in one transaction and passes on cancels, pauses 
 run's lock while they wait for the store: they post what they learn to the run's session.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 import time

@@ -1,11 +1,11 @@
 """A call's arguments, bound to their names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
+
+from agentfsm.machine.signatures import signature_of
 
 CONTEXT_OBJECTS: dict[type, Callable[[Any], object]] = {}
 """The classes that frameworks inject into tools, each with the function that gives an instance's data."""
@@ -29,10 +29,7 @@ class Parameters:
         """`owner` is the object that the function is a bound method of, if it is one."""
         self._name, self._owner = name, owner
         self._wanted_by: dict[int, list[str] | None] = {}
-        try:
-            self._signature = inspect.signature(function)
-        except ValueError:  # Some built-in functions have none.
-            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        self._signature = signature_of(function)
         parameters = list(self._signature.parameters.values())
         self._keywords = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD), None)
         defined_in = getattr(function, "__qualname__", "").rpartition(".")[0]
@@ -99,9 +96,6 @@ class Arguments:
 
 
 def _keyword_names(function: Callable[..., Any]) -> list[str] | None:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return None
+    parameters = signature_of(function).parameters.values()
     plain = all(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters)
     return [p.name for p in parameters] if plain else None

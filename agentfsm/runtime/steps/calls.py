@@ -1,7 +1,5 @@
 """The caller's side of a step, written once for sync and async callers. It runs outside the run's lock."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 

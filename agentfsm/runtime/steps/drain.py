@@ -1,7 +1,5 @@
 """A graceful stop, which holds each refused caller back until its unwinding can't cancel a step that is in flight."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple

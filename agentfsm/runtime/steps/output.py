@@ -1,7 +1,5 @@
 """What a step has produced besides its result: the text that it streamed, and the usage that a model reported."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

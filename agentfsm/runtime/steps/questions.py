@@ -10,8 +10,6 @@ A write that asks after it has started can't be taken up again by a resume, so i
 Methods are called under the run's lock, unless they take a transaction or say otherwise.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -175,7 +173,7 @@ class Questions:
 def _as_json(value: Any) -> str | None:
     try:
         return dumps(value)
-    except (TypeError, ValueError, RecursionError):
+    except TypeError, ValueError, RecursionError:
         return None
 
 

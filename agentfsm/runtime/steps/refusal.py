@@ -4,8 +4,6 @@ A refused caller's unwinding may cancel its siblings, so it is held back until t
 called outside the run's lock, in the caller's own task.
 """
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 from agentfsm.concurrency.backends import Backend

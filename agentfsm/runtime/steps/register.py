@@ -5,8 +5,6 @@ Invariant: the run's machine counts as open exactly the steps in `open`, and one
 Methods are called under the run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Protocol
 

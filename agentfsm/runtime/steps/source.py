@@ -6,8 +6,6 @@ closed in the same task. A sync stream of a step that runs on its caller's threa
 `ask` is called under the run's lock. The async methods run in the step's own call, and take the lock themselves.
 """
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Callable

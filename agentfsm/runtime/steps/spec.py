@@ -1,7 +1,5 @@
 """A step's options, checked and frozen when its function is decorated."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -12,8 +10,8 @@ from attrs import frozen
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import FOR_EVER, LAPSE
+from agentfsm.machine.signatures import takes_one_argument
 from agentfsm.machine.step import StepKind
-from agentfsm.machine.validation import takes_one_argument
 from agentfsm.runtime.base.functions import function_name, is_async, yields
 from agentfsm.runtime.base.limits import ThreadChoice, count, seconds, text, thread_choice
 

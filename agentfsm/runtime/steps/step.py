@@ -7,8 +7,6 @@ Invariants:
 Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

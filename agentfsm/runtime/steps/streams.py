@@ -1,7 +1,5 @@
 """The consumer's side of a stream: a stand-in with the interface of what the step returned."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from inspect import isawaitable

@@ -3,8 +3,6 @@
 Methods are called under the run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 

@@ -1,7 +1,5 @@
 """A step as observers and integrations see it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, cast
 

@@ -4,8 +4,6 @@
 that gave no answer, so it changes nothing that outlasts it but the view's knowledge of what is already stored.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A closure holds what the function was made for, such as a customer, and also its
 to. So each object in it counts as it was when it was first seen in a step's closure.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from enum import Enum
@@ -79,6 +77,6 @@ def labels_of(objects: list[Any]) -> list[Any]:
         if isinstance(each, str | int | Enum):
             labels.append(str(each))
         elif not isinstance(each, type) and not inspect.isroutine(each) and not inspect.ismodule(each):
-            named = each.copy() if isinstance(each, dict) else attributes(each) or {}
+            named = each.copy() if isinstance(each, dict | frozendict) else attributes(each) or {}
             labels += sorted([str(name), str(text)] for name, text in named.items() if isinstance(text, str | Enum))
     return labels

@@ -3,13 +3,12 @@
 Nothing here goes by a parameter's name. It all runs outside the run's lock, since it calls the user's code.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
+from annotationlib import Format, ForwardRef
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any, NamedTuple, get_type_hints
 
@@ -49,8 +48,6 @@ class Identity(NamedTuple):
 class WriteTool:
     """A function that has been declared a write, with what is known of it before any call."""
 
-    _result_type: Any = None
-
     def __init__(
         self, spec: Spec, *, label: str, stands_for: Any = None, origin: str = "", hint: str | None = None
     ) -> None:
@@ -64,14 +61,15 @@ class WriteTool:
     def made(self, effect: Effect) -> bool:
         return effect.tool_name == self.spec.name and Identity(self._function, "", "").may_settle(effect)
 
-    @property
+    @cached_property
     def result_type(self) -> Any:
-        if self._result_type is None:  # Not when it is decorated: its annotation may name a later class.
-            try:
-                self._result_type = get_type_hints(inspect.unwrap(underlying(self.spec.function))).get("return", Any)
-            except (NameError, TypeError):
-                return Any
-        return self._result_type
+        """It is read at the first call, since the annotation may name a class that is defined after the function."""
+        try:
+            hints = get_type_hints(inspect.unwrap(underlying(self.spec.function)), format=Format.FORWARDREF)
+        except TypeError:
+            return Any
+        declared = hints.get("return", Any)
+        return Any if isinstance(declared, ForwardRef) else declared
 
     def digest_of(self, arguments: Arguments) -> str | None:
         try:
@@ -84,7 +82,7 @@ class WriteTool:
         target = target_digest([self._closure, objects]) if objects else self._closure
         try:
             of_arguments, classes = digest(self._label, arguments.chosen), record_classes(arguments.chosen)
-        except (Unreadable, RecursionError):
+        except Unreadable, RecursionError:
             return Identity(self._function, equal_to_nothing(), target)
         return Identity(self._function, of_arguments, f"{target}/{digest_of_data(classes)}" if classes else target)
 

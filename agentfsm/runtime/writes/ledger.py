@@ -6,8 +6,6 @@ that arrive there are kept by a checkpoint, and cleared by the run's completion.
 Methods are called under the run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from contextvars import Context
 from typing import Any, Protocol

@@ -3,8 +3,6 @@
 Who wins a race: a lookup's "not applied" is not believed while the first call still runs in this process.
 """
 
-from __future__ import annotations
-
 from math import inf
 from typing import Any, NamedTuple
 

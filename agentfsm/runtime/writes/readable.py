@@ -4,8 +4,6 @@ When in doubt, two values must not come out equal: mistaking two calls for one w
 mistake only costs an `AlreadyApplied`.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 import os
@@ -16,6 +14,7 @@ from enum import Enum
 from functools import cached_property, partial
 from math import inf
 from typing import Any
+lazy import hashlib
 
 import attrs
 
@@ -211,8 +210,6 @@ def digest_of_data(data: Any) -> str:
 
 
 def sha256(data: bytes | bytearray | memoryview) -> str:
-    import hashlib  # It loads OpenSSL, which a run with no write never needs.
-
     return hashlib.sha256(data).hexdigest()
 
 

@@ -3,8 +3,6 @@
 It runs in a task or thread of its own, outside the run's lock, so it goes on when the write's caller leaves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

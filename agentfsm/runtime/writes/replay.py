@@ -1,7 +1,5 @@
 """A write's result in its stored form, and what a later call is told of it. This runs outside the run's lock."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress

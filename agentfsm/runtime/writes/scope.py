@@ -8,8 +8,6 @@ Invariants:
 Methods are called under the run's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from itertools import islice
@@ -22,7 +20,7 @@ from agentfsm.machine.ledger import Earlier, Reader, Timeline, bars_another, has
 from agentfsm.machine.step import EffectStatus
 from agentfsm.runtime.writes.identity import Identity
 
-NO_RESULT: Any = object()
+NO_RESULT = sentinel("NO_RESULT")
 
 
 class Loss(Enum):

@@ -11,8 +11,6 @@ Who wins a race: the call's own late answer settles the write, unless its compen
 Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial

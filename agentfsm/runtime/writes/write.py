@@ -6,8 +6,6 @@ stages from the send on, which go on without a caller.
 Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """A conversation with the agent under test."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 import uuid

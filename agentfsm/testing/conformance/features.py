@@ -1,7 +1,5 @@
 """What only some frameworks have. Each test is skipped unless the agent's class has what it needs."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from typing import Any

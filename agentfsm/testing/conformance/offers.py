@@ -1,7 +1,5 @@
 """Each model call is offered what its phase allows. These are skipped unless the agent's class has `offers`."""
 
-from __future__ import annotations
-
 import pytest
 
 import agentfsm as fsm

@@ -1,7 +1,5 @@
 """Until something goes wrong, guarding changes nothing."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A stop ends the agent in time, and leaves a history that is true."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 

@@ -1,7 +1,5 @@
 """The tests, with their fixtures."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Iterator
 
 import pytest

@@ -1,7 +1,5 @@
 """No write is sent twice, or dropped."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from typing import Any

@@ -1,7 +1,5 @@
 """Gemini's generateContent format. A streamed tool call comes whole, so its stall is just after it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A scripted model behind the HTTP APIs of OpenAI, Anthropic and Gemini."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import traceback

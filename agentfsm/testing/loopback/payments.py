@@ -6,8 +6,6 @@ GET  /refunds?key=KEY                  the refund; 404 if none has landed; 409 w
 POST /voids {key}                      takes back the key's refunds, and refuses later ones with 410
 """
 
-from __future__ import annotations
-
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args

@@ -1,7 +1,5 @@
 """Conversations and replies in a form that belongs to no provider."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """What both servers share: a thread for each connection, and requests that can be held and released."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import selectors

@@ -1,7 +1,5 @@
 """A count of something that happens in a server, which a test waits on in place of a sleep."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools
