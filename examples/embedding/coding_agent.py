@@ -72,7 +72,9 @@ class Agent(DefaultAgent):
 def main(scripted: ScriptedModel, folder: Path) -> None:
     def agent() -> Agent:
         client = {"api_base": scripted.openai_url, "api_key": "none"}
-        model = Model(model_name="openai/scripted", model_kwargs=client, cost_tracking="ignore_errors")
+        model = Model(
+            model_name="openai/scripted", model_kwargs=client, context_window=128_000, cost_tracking="ignore_errors"
+        )
         prompts = {"system_template": "You have a shell.", "instance_template": "{{task}}"}
         return Agent(model, Shell(cwd=str(folder)), output_path=folder / "trajectory.json", **prompts)
 
