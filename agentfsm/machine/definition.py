@@ -285,6 +285,11 @@ class Definition:
         return tuple(dict.fromkeys(tool for tools in lists for tool in tools if tool != ALL_TOOLS))
 
     @cached_property
+    def compiled(self) -> dict[type, Any]:
+        """The engine's tables, by class of machine. They are kept here so that they are collected with it."""
+        return {}
+
+    @cached_property
     def _index(self) -> dict[tuple[str, str], list[Row]]:
         index: dict[tuple[str, str], list[Row]] = {}
         for row in self.rows:

@@ -4,7 +4,8 @@ One `transitions.Machine` serves all instances of a definition. It takes no lock
 threads serialises the calls.
 """
 
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -13,6 +14,8 @@ from transitions.core import EventData, State, Transition
 
 from agentfsm.machine.definition import Actor, Definition, Guard, Name, Row, name_of
 from agentfsm.machine.facts import as_facts
+
+Action = Callable[[Any], object]
 
 
 class TransitionRefused(Exception):
@@ -26,21 +29,23 @@ class TransitionRefused(Exception):
 class Edge(Transition):
     """A row, from one of its sources. The library's own `execute` tests its guards and takes it."""
 
-    def __init__(self, source: str, row: Row, table: Table, guards: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, row: Row, table: Table, guards: Mapping[str, Any], action: Action | None) -> None:
         conditions: Any = [guards[name] for name in row.guards]
-        super().__init__(source, row.dest or source, conditions, [guards[name] for name in row.unless])
+        super().__init__(table.members[source], row.dest or source, conditions, [guards[name] for name in row.unless])
         self.row = row
         self.row_id = row.id
         self.table = table
-        self._entered = None if row.dest is None else table.get_state(row.dest)
-        self._target = None if row.dest is None else table.members[row.dest]
+        self._target = table.members[row.dest or source]
+        on_enter: Any = () if row.dest is None else table.get_state(row.dest).on_enter
+        self._actions: tuple[Action, ...] = (*([] if action is None else [action]), *on_enter)
 
-    def _change_state(self, event_data: EventData) -> None:
+    def _change_state(self, event_data: Any) -> None:
         # The library would look the state up three times, and run exit callbacks, which no state has.
-        if self._entered is not None:
-            event_data.model.state = self._target  # type: ignore[attr-defined]
-            for action in self._entered.on_enter:
-                self.table.callback(action, event_data)
+        machine = event_data.model
+        machine.state = self._target
+        machine.last_trigger = self.row.trigger
+        for action in self._actions:
+            action(machine)
 
 
 class _Event(transitions.Event):
@@ -56,31 +61,32 @@ class Table(transitions.Machine):
     """A definition, compiled for one class of machine."""
 
     event_cls = _Event
-    # The library computes these three for each row. Here the lists are always empty, and there is never a queue.
-    before_state_change = after_state_change = ()  # type: ignore[assignment]
-    has_queue = False
 
     def __init__(self, definition: Definition, cls: type[Machine]) -> None:
         states = [State(name, on_enter=cls.entry_actions.get(name)) for name in definition.states]
         super().__init__(model=None, states=states, initial=None, auto_transitions=False)
         self.definition = definition
         self.members = {name: name if cls.state_type is None else cls.state_type(name) for name in definition.states}
-        self.triggers_of = {actor: {row.trigger for row in definition.rows if actor in row.by} for actor in Actor}
         guards = {name: guard if cls.state_type else _exact(guard) for name, guard in definition.guards.items()}
+        self.events_of: dict[Actor | None, dict[str, Any]] = {None: self.events} | {actor: {} for actor in Actor}
+        """By actor, the events that it has a row for."""
         for row in definition.rows:
             # One source at a time, since the library reads a state named "*" or "=" as a wildcard.
             event = self.events.setdefault(row.trigger, self._create_event(row.trigger, self))
             for source in row.source:
-                event.add_transition(Edge(source, row, self, guards))
+                event.add_transition(Edge(source, row, self, guards, cls.trigger_actions.get(row.trigger)))
+            for actor in row.by:
+                self.events_of[actor][row.trigger] = event
+
+    # The library calls these for each row. Here there is never a queue or a callback, and no guard is given by name.
+    before_state_change = after_state_change = ()  # type: ignore[assignment]
+    _process = staticmethod(operator.call)
 
     def callbacks(self, funcs: Any, event_data: Any) -> None:
-        """Rows have no callbacks."""
+        pass
 
-    @staticmethod
-    def of(definition: Definition, cls: type[Machine]) -> Table:
-        # Tables are kept on their definition, as `cached_property` would, so that they are collected together.
-        tables: dict[type, Table] = definition.__dict__.get("_tables") or definition.__dict__.setdefault("_tables", {})
-        return tables.get(cls) or tables.setdefault(cls, Table(definition, cls))
+    def resolve_callable(self, func: Any, event_data: Any) -> Any:  # type: ignore[override]
+        return func
 
 
 def _exact(guard: Guard) -> Guard:
@@ -91,21 +97,29 @@ def _exact(guard: Guard) -> Guard:
 class Machine:
     """One instance of a definition, driven synchronously."""
 
-    __slots__ = ("_table", "definition", "state")
+    __slots__ = ("_table", "last_trigger", "state")
 
     state_type: ClassVar[type[StrEnum] | None] = None
     """A built-in machine's states are members of this enum."""
-    entry_actions: ClassVar[Mapping[str, Any]] = {}
-    """By state: a function that is called with the facts when a row leads there. It may fire the next trigger."""
+    trigger_actions: ClassVar[Mapping[str, Action]] = {}
+    """By trigger: a method that keeps the machine's facts when one of that trigger's rows is taken."""
+    entry_actions: ClassVar[Mapping[str, Action]] = {}
+    """By state: a method that is called after that, when a row leads there. It may fire the next trigger."""
 
     def __init__(self, definition: Definition, state: Name | None = None) -> None:
-        self.definition = definition
-        self._table = table = Table.of(definition, type(self))
+        tables, cls = definition.compiled, type(self)
+        table: Table = tables.get(cls) or tables.setdefault(cls, Table(definition, cls))
+        self._table = table
+        self.last_trigger: str | None = None
         try:
             self.state: str = table.members[definition.initial if state is None else name_of(state)]
         except KeyError:
             known = list(definition.states)
             raise ValueError(f"Machine {definition.name!r} has no state {state!r}. It has {known}.") from None
+
+    @property
+    def definition(self) -> Definition:
+        return self._table.definition
 
     def fire(self, trigger: Name, facts: Any = None, *, by: Actor | str | None = None) -> Row:
         """Take the first row whose guards pass on `facts` (by default this machine), or raise `TransitionRefused`.
@@ -132,10 +146,8 @@ class Machine:
 
     def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
         """Like `fire`, but a refusal is `None`. With `by`, the trigger must be one that this actor has a row for."""
-        table = self._table
-        if by is not None and trigger not in table.triggers_of[by]:
-            return None
-        return table.events[trigger].trigger(self, self if facts is None else facts)  # type: ignore[return-value]
+        event = self._table.events_of[by].get(trigger)
+        return None if event is None else event.trigger(self, self if facts is None else facts)
 
     def take_first(self, rows: Iterable[Row], facts: Any) -> Edge | None:
         """Takes the first of these rows, which start from the current state, whose guards pass."""

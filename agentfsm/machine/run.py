@@ -13,7 +13,7 @@ nothing has a row from `stopping` or `closing` but the loss of the owner.
 from collections.abc import Callable
 from enum import StrEnum
 from math import inf
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from agentfsm.machine.definition import Actor, Definition, Row
 from agentfsm.machine.engine import Edge, Machine
@@ -42,7 +42,6 @@ LIVE = (*WORKING, "reconciling")
 ENDS = ("completed", "paused", "cancelled", "timed_out", "max_turns", "over_budget", "failed", "effect_uncertain")
 GRACEFUL_STOPS = ("stop", "pause", "max_turns", "budget")
 HARD_STOPS = ("cancel", "deadline", "fail", "escalate")
-_REASONS = frozenset((*GRACEFUL_STOPS, *HARD_STOPS, "finish"))
 
 
 class Event(Protocol):
@@ -218,27 +217,6 @@ class RunMachine(Machine):
         self.final = self.closing_call_left = self.limit_met = False
         self.signal: Event | None = None
 
-    def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
-        edge = Machine.attempt(self, trigger, self, by)
-        if edge is None:
-            return None
-        if trigger == "start_model":
-            self._open_model()
-        elif trigger == "start_tool":
-            self.tools += 1
-        elif trigger == "uncertain_effect":
-            self.lookups += 1
-        elif trigger in _REASONS or (trigger == "owner_lost" and self.stop_reason not in HARD_STOPS):
-            self.stop_reason = trigger
-        elif trigger == "meet_limit":
-            self.limit_met = True
-        elif trigger == "start_closing_call":
-            self.closing_call_left = False
-            self._open_model()
-        elif trigger == "resume":
-            self.stop_reason = None
-        return edge
-
     def _open_model(self) -> None:
         self.models += 1
         self._count_turn()
@@ -247,6 +225,36 @@ class RunMachine(Machine):
         self.turns += 1
         if self.parent is not None:
             self.parent._count_turn()
+
+    def _open_closing_call(self) -> None:
+        self.closing_call_left = False
+        self._open_model()
+
+    def _open_tool(self) -> None:
+        self.tools += 1
+
+    def _open_lookup(self) -> None:
+        self.lookups += 1
+
+    def _meet_limit(self) -> None:
+        self.limit_met = True
+
+    def _note_reason(self) -> None:
+        if self.stop_reason not in HARD_STOPS:  # Only the loss of the owner has a row after one of those.
+            self.stop_reason = self.last_trigger
+
+    def _forget_reason(self) -> None:
+        self.stop_reason = None
+
+    trigger_actions: ClassVar[dict[str, Any]] = {
+        "start_model": _open_model,
+        "start_closing_call": _open_closing_call,
+        "start_tool": _open_tool,
+        "uncertain_effect": _open_lookup,
+        "meet_limit": _meet_limit,
+        **dict.fromkeys((*GRACEFUL_STOPS, *HARD_STOPS, "finish", "owner_lost"), _note_reason),
+        "resume": _forget_reason,
+    }
 
     def set_facts(self, **facts: Any) -> None:
         """Sets facts that no trigger keeps, such as `deadline`, `lease_until` and `unknown`, and a resumed run's."""
@@ -261,7 +269,7 @@ class RunMachine(Machine):
             self.models -= 1
         else:
             self.tools -= 1
-        return Machine.attempt(self, "step_ended", self)
+        return self.attempt("step_ended")
 
     def end_lookup(self, *, known: bool) -> Edge | None:
         """A reconciliation has ended. `None` if no row applies: others are open, or the run is stopping anyway."""

@@ -7,10 +7,10 @@ Invariants:
 """
 
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from agentfsm.machine.definition import Actor, Definition, Row
-from agentfsm.machine.engine import Edge, Machine
+from agentfsm.machine.engine import Machine
 from agentfsm.machine.run import RunMachine, may_start
 
 
@@ -132,7 +132,7 @@ def effect_status(kind: StepKind, status: str, last_trigger: str | None, *, star
 class StepMachine(Machine):
     """`STEP` with its facts, among them those of its run."""
 
-    __slots__ = ("facts", "kind", "last_trigger", "preconditions", "started")
+    __slots__ = ("facts", "kind", "preconditions", "started")
     state_type = StepStatus
 
     def __init__(
@@ -150,15 +150,11 @@ class StepMachine(Machine):
         self.facts = run
         self.preconditions = preconditions
         self.started = started
-        self.last_trigger: str | None = None
 
-    def attempt(self, trigger: str, facts: Any = None, by: Actor | None = None) -> Edge | None:
-        edge = Machine.attempt(self, trigger, self, by)
-        if edge is not None:
-            self.last_trigger = trigger
-            if trigger == "start":
-                self.started = True
-        return edge
+    def _note_start(self) -> None:
+        self.started = True
+
+    trigger_actions: ClassVar[dict[str, Any]] = {"start": _note_start}
 
     @property
     def effect_status(self) -> EffectStatus:

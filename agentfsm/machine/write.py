@@ -9,6 +9,7 @@ Who wins a race: a stop can close the call at any stage before `sending`. From t
 """
 
 from enum import StrEnum
+from typing import Any, ClassVar
 
 from agentfsm.machine.definition import Actor, Definition, Row
 from agentfsm.machine.engine import Machine
@@ -89,11 +90,13 @@ class WriteMachine(Machine):
         """A free scope would lead to `sending`."""
         return not (self.lacks_details or self.lacks_approval)
 
+    def _check_again(self) -> None:
+        """What the details describe may have changed while the write waited."""
+        self.lacks_details = self._has_details and self.last_trigger != "noted"
+        self.lacks_approval = self.lacks_approval and self.last_trigger != "approve"
+
+    entry_actions: ClassVar[dict[str, Any]] = {WriteStage.CHECKING: _check_again}
+
     def take(self, trigger: str, by: Actor = Actor.RUNTIME) -> bool:
         """Whether a row was taken."""
-        if Machine.attempt(self, trigger, self, by) is None:
-            return False
-        if self.state is WriteStage.CHECKING:  # What the details describe may have changed while the write waited.
-            self.lacks_details = self._has_details and trigger != "noted"
-            self.lacks_approval = self.lacks_approval and trigger != "approve"
-        return True
+        return self.attempt(trigger, None, by) is not None
