@@ -15,7 +15,7 @@ from transitions.core import EventData, State, Transition
 from agentfsm.machine.definition import Actor, Definition, Guard, Name, Row, name_of
 from agentfsm.machine.facts import as_facts
 
-Action = Callable[[Any], object]
+Action = Callable[[Any], None]
 
 
 class TransitionRefused(Exception):
@@ -80,7 +80,7 @@ class Table(transitions.Machine):
 
     # The library calls these for each row. Here there is never a queue or a callback, and no guard is given by name.
     before_state_change = after_state_change = ()  # type: ignore[assignment]
-    _process = staticmethod(operator.call)
+    _process: Any = operator.call
 
     def callbacks(self, funcs: Any, event_data: Any) -> None:
         pass

@@ -15,7 +15,7 @@ from agentfsm.runtime.api.callers import acting_as, is_unguarded, stray_step
 from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.limits import Duration, ThreadChoice
 from agentfsm.runtime.base.task import DetachedTask, Unguarded, current_task
-from agentfsm.runtime.steps.calls import NewStep, Pending, perform
+from agentfsm.runtime.steps.calls import Pending, perform
 from agentfsm.runtime.steps.spec import Spec, specify
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.identity import WriteTool, label_of
@@ -123,16 +123,19 @@ def make_step(
 def _wrapper(spec: Spec, tool: WriteTool | None) -> Callable[..., Any]:
     function, kind, name = spec.function, spec.kind, spec.name
 
-    def as_step(caller: DetachedTask, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> Any:
+    def performed(caller: DetachedTask, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> Any:
         attempt: Any = caller.attempt
         if tool is None:
-            new_step: NewStep = partial(Step, spec, attempt.steps, caller, args, kwargs)
-        else:
-            new_step = partial(Write, tool, attempt.ledger(), attempt.steps, caller, args, kwargs)
-        step = perform(new_step, attempt.steps, backend)
-        if attempt.budgeted and kind is not StepKind.MODEL and repeats.counts_repeats(caller):
-            return repeats.counted(step, repeats.identify(spec, args, kwargs), attempt)
-        return step
+            return perform(
+                Step(spec, attempt.steps, caller, partial(function, *args, **kwargs), backend), attempt.steps
+            )
+        return perform(Write(tool, attempt.ledger(), attempt.steps, caller, args, kwargs, backend), attempt.steps)
+
+    def as_step(caller: DetachedTask, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend) -> Any:
+        if caller.attempt.budgeted and kind is not StepKind.MODEL and repeats.counts_repeats(caller):
+            step = partial(performed, caller, args, kwargs, backend)
+            return repeats.counted(step, repeats.identify(spec, args, kwargs), caller.attempt)
+        return performed(caller, args, kwargs, backend)
 
     def plain_call(caller: DetachedTask | None) -> AbstractContextManager[None]:
         if caller is None and not is_unguarded():

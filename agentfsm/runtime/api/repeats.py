@@ -4,7 +4,7 @@ Reading a value may call the user's code, so that is done in the caller's task, 
 """
 
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentfsm.runtime.base.core import AttemptCore
@@ -30,10 +30,10 @@ def identify(spec: Spec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     return _digest(spec.name, arguments.chosen, target_digest(arguments.objects))
 
 
-async def counted(step: Awaitable[Any], call: str, attempt: AttemptCore) -> Any:
+async def counted(step: Callable[[], Awaitable[Any]], call: str, attempt: AttemptCore) -> Any:
     """An error is a result too."""
     try:
-        result = await step
+        result = await step()
     except Exception as error:
         _note(attempt, _digest(call, "raised", type(error), str(error)))
         raise

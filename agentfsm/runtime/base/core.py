@@ -32,7 +32,9 @@ _SIGNAL_POLL = 0.01
 
 class Straggler(Protocol):
     name: str
-    running: bool
+
+    @property
+    def running(self) -> bool: ...
 
     @property
     def holds_up(self) -> object: ...

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import Context, ContextVar, copy_context
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import partial
 from inspect import isawaitable, iscoroutine
 from math import inf
@@ -57,6 +57,18 @@ class Interruption(StrEnum):
     TIME_OUT = "time_out"
 
 
+class TaskState(Enum):
+    NEW = auto()
+    RUNNING = auto()
+    ENDED = auto()
+    ABANDONED = auto()
+    """The run has given up on it, and its code still runs."""
+    ENDED_LATE = auto()
+
+
+_RUNNING, _ABANDONED = TaskState.RUNNING, TaskState.ABANDONED
+
+
 class Receipt(Protocol):
     """A write's result on its way up to the root agent. Each step or child run that it passes through may lose it."""
 
@@ -70,7 +82,7 @@ def current_task() -> DetachedTask | None:
     task = CURRENT.get()
     if not isinstance(task, DetachedTask):
         return None
-    while not task.running and not task.interrupted and task.parent and task.parent.attempt is task.attempt:
+    while task.state is not _RUNNING and not task.interrupted and task.parent and task.parent.attempt is task.attempt:
         task = task.parent
     return task
 
@@ -81,13 +93,11 @@ def _changed_since(start: Context) -> list[tuple[ContextVar[Any], Any]]:
 
 
 class DetachedTask:
-    __slots__ = ("__dict__", "attempt", "name", "parent", "reply")
+    __slots__ = ("__dict__", "attempt", "name", "parent", "reply", "state")
 
     absorbs: tuple[StepKind, ...] = ()
     """Steps of these kinds that it calls are plain calls, and part of it."""
-    running = False
     interrupted: Interruption | None = None
-    abandoned = False
     in_callers_task = False
     deadline = inf
     limit = "timeout"
@@ -114,8 +124,18 @@ class DetachedTask:
         self.attempt = attempt
         self.parent = parent
         self.name = name
+        self.state = TaskState.NEW
         self.reply = Signal()
         """Set when there is something for whoever waits for it."""
+
+    @property
+    def running(self) -> bool:
+        """Its code has begun and not ended, whether or not the run still waits for it."""
+        return self.state is _RUNNING or self.state is _ABANDONED
+
+    @property
+    def abandoned(self) -> bool:
+        return self.state is _ABANDONED or self.state is TaskState.ENDED_LATE
 
     def lineage(self) -> Iterator[DetachedTask]:
         task: DetachedTask | None = self
@@ -194,8 +214,8 @@ class DetachedTask:
             with attempt.lock:
                 if self.interrupted:
                     return
-                if self.running or self.begin():
-                    self.running, self.backend = True, backend
+                if self.state is _RUNNING or self.begin():
+                    self.state, self.backend = _RUNNING, backend
                     scope = self._scope = backend.open_scope(_RUN)
                     break
                 change = self.obstacle()
@@ -261,12 +281,14 @@ class DetachedTask:
             self._exit(value, error)
 
     def _exit(self, value: Any, error: BaseException | None) -> None:
-        self.running, self._scope, self.result, self.error = False, None, value, error
+        self._scope, self.result, self.error = None, value, error
         if self._timer is not None:
             self._timer.cancel()
         if not self.abandoned:
+            self.state = TaskState.ENDED
             self.conclude()
             return
+        self.state = TaskState.ENDED_LATE
         STRAGGLERS.discard(self)
         self.conclude_late()
         self.attempt.revise_outcome()
@@ -307,7 +329,7 @@ class DetachedTask:
                 self.drop_parked()
         elif patience == inf:
             return
-        if self.running and not self.abandoned:
+        if self.state is _RUNNING:
             if patience:
                 self._set_timer(self.attempt.clock.now() + patience, self.abandon)
             else:
@@ -327,8 +349,8 @@ class DetachedTask:
 
     def abandon(self) -> None:
         self.interrupt()
-        if self.running and not self.abandoned:
-            self.abandoned = True
+        if self.state is _RUNNING:
+            self.state = _ABANDONED
             if self._scope is not None:
                 self._scope.abandon()
                 self._free_callers_thread(self._scope)
@@ -412,7 +434,7 @@ class Errand(DetachedTask):
 
     @property
     def succeeded(self) -> bool:
-        return self.reply.done and not self.running and self.error is None and not self.interrupted
+        return self.state is TaskState.ENDED and self.error is None and not self.interrupted
 
     def orphan(self) -> None:
         """Whoever waits for it is let go at once if it has not begun, and otherwise after a moment to unwind."""

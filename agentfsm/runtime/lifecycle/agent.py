@@ -12,14 +12,13 @@ from agentfsm.machine.run import GRACEFUL_STOPS
 from agentfsm.runtime.base.core import AttemptCore
 from agentfsm.runtime.base.errors import LimitMet
 from agentfsm.runtime.base.functions import function_name, is_async
-from agentfsm.runtime.base.task import DetachedTask, Receipt
+from agentfsm.runtime.base.task import DetachedTask, Receipt, TaskState
 from agentfsm.runtime.steps.drain import Waiter
 
 TriggerFor = Callable[[BaseException], str | None]
 
 
 class Agent(DetachedTask):
-    concluded = False
     finished = False
     """It has returned, and no stop has cut its work short."""
     _trigger_for: TriggerFor | None = None
@@ -44,8 +43,7 @@ class Agent(DetachedTask):
 
     @property
     def active(self) -> bool:
-        """It runs, and has not been abandoned."""
-        return self.running and not self.concluded
+        return self.state is TaskState.RUNNING
 
     def translate_errors(self, trigger_for: TriggerFor) -> None:
         self._trigger_for = trigger_for
@@ -73,10 +71,9 @@ class Agent(DetachedTask):
 
     def conclude(self) -> None:
         attempt, error = self.attempt, self.error
-        self.concluded = True
         if type(self.result) is AsyncGeneratorType:
             error = TypeError(f"{self.name} yields, and so would run after its run. Execute a function that reads it.")
-        if error is None and not self.abandoned:
+        if error is None and self.state is TaskState.ENDED:
             attempt.notice_deadline()
             self.finished = not self.refused and not attempt.unwinding
             if attempt.machine.limit_met:

@@ -13,6 +13,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal
 
@@ -40,6 +41,17 @@ _FLUSH_DELAY = 0.02
 _WAIT_FOR_LEASE = 0.1
 
 
+class _Flush(Enum):
+    """The commit that stores what has piled up. There is one at a time, or a slow store would queue them in front of
+    the run's writes and its end.
+    """
+
+    NONE = auto()
+    DUE = auto()
+    UNDER_WAY = auto()
+    DUE_AGAIN = auto()
+
+
 class StoreSession:
     reader: Reader
     """The run as the ledger sees it. It is set before any action is called."""
@@ -61,8 +73,7 @@ class StoreSession:
     _with_ending: Action | None = None
     _row: StoredRun | None = None
     _worker: StoreWorker | None = None
-    _flush_due = False
-    _flushing = False
+    _flush = _Flush.NONE
     _turned_away = False
     _first_lease: float | None = None
     _positions: tuple[TrackedPosition, ...] = ()
@@ -142,20 +153,21 @@ class StoreSession:
         self._positions += (position,)
 
     def flush_soon(self) -> None:
-        """One such commit at a time, or a slow store would queue them in front of the run's writes and its end."""
-        if not self._flush_due:
-            self._flush_due = True
-            if not self._flushing:
-                self._root.call_at(self.now() + _FLUSH_DELAY, self._flush_if_due)
+        if self._flush is _Flush.NONE:
+            self._flush = _Flush.DUE
+            self._root.call_at(self.now() + _FLUSH_DELAY, self._begin_flush)
+        elif self._flush is _Flush.UNDER_WAY:
+            self._flush = _Flush.DUE_AGAIN
 
-    def _flush_if_due(self) -> None:
-        self._flush_due = False
+    def _begin_flush(self) -> None:
         if self._findings or (self._row is not None and self._root.machine.state not in ENDS):
-            self._flushing = True
+            self._flush = _Flush.UNDER_WAY
             self.submit(None, self._flushed)
+        else:
+            self._flush = _Flush.NONE
 
     def _flushed(self, value: None, error: Exception | None) -> None:
-        again, self._flush_due, self._flushing = self._flush_due, False, False
+        again, self._flush = self._flush is _Flush.DUE_AGAIN, _Flush.NONE
         if again:
             self.flush_soon()
 

@@ -1,6 +1,7 @@
 """The caller's side of a step, written once for sync and async callers. It runs outside the run's lock."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Coroutine, Generator
+from functools import partial
 from typing import Any
 
 from agentfsm.concurrency.backends import Backend, async_backend
@@ -10,14 +11,10 @@ from agentfsm.runtime.steps.register import StepRegister
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.steps.streams import stand_in
 
-NewStep = Callable[[Backend], Step]
-"""Each retry of a read is a step of its own."""
 
-
-async def perform(new_step: NewStep, register: StepRegister, backend: Backend, tries: int = 0) -> Any:
-    lock = register.attempt.lock
+async def perform(step: Step, register: StepRegister, tries: int = 0) -> Any:
+    lock, call, backend = register.attempt.lock, step.call, step.caller_backend
     while True:
-        step = new_step(backend)
         try:
             with lock:
                 change = register.ask_to_start(step)
@@ -27,19 +24,20 @@ async def perform(new_step: NewStep, register: StepRegister, backend: Backend, t
                     change = register.admit(step)
             if not step.closed:
                 await step.carry_out()
+                if not step.reply.done:
+                    await backend.wait(step.reply)
                 for phases in step.attempt.all_phases:
                     await phases.wait_until_stored(backend)
         except BaseException:
             lock.post(step.orphan)
             raise
-        if step.running and not step.interrupted and not step.closed:
+        if not step.closed and step.running and not step.interrupted:
             if step.source is not None:
                 return stand_in(step, step.source, register)
-            return Pending(_await_returned(step, new_step, register, tries))
+            return Pending(_await_returned(step, call, register, tries))
         if tries >= step.spec.retries or not _worth_retrying(step):
             return await collect(step, register, backend)
-        tries += 1
-        await _back_off(step, backend, tries)
+        step, tries = await _next_try(step, call, register, backend, tries), tries + 1
 
 
 def _worth_retrying(step: Step) -> bool:
@@ -48,11 +46,13 @@ def _worth_retrying(step: Step) -> bool:
     return failed and step.machine.started and not step.began_write
 
 
-async def _back_off(step: Step, backend: Backend, tries: int) -> None:
-    await step.attempt.pause(backend, 0.05 * 2 ** min(tries - 1, 4), until_stop=True)
+async def _next_try(step: Step, call: partial[Any], register: StepRegister, backend: Backend, tries: int) -> Step:
+    """Each retry of a read is a step of its own."""
+    await step.attempt.pause(backend, 0.05 * 2 ** min(tries, 4), until_stop=True)
+    return Step(step.spec, register, step.parent, call, backend)
 
 
-async def _await_returned(step: Step, new_step: NewStep, register: StepRegister, tries: int) -> Any:
+async def _await_returned(step: Step, call: partial[Any], register: StepRegister, tries: int) -> Any:
     """A sync function has returned an awaitable, and the step goes on now that its caller awaits it."""
     backend = async_backend()
     with step.attempt.lock:
@@ -66,8 +66,7 @@ async def _await_returned(step: Step, new_step: NewStep, register: StepRegister,
         return stand_in(step, step.source, register)
     if tries >= step.spec.retries or not _worth_retrying(step):
         return await collect(step, register, backend)
-    await _back_off(step, backend, tries + 1)
-    return await perform(new_step, register, backend, tries + 1)
+    return await perform(await _next_try(step, call, register, backend, tries), register, tries + 1)
 
 
 class Pending(Coroutine[Any, Any, Any]):

@@ -6,7 +6,7 @@ from datetime import timedelta
 from math import inf
 from typing import Any, Literal
 
-from attrs import frozen
+from attrs import field, frozen
 
 from agentfsm.machine.effects import Effect
 from agentfsm.machine.ledger import FOR_EVER, LAPSE
@@ -67,6 +67,11 @@ class Spec:
     approve: bool | Callable[..., Any] = False
     once: float = 0.0
     on_uncertain: Literal["stop", "tell"] = "stop"
+    has_a_time_limit: bool = field(init=False)
+
+    @has_a_time_limit.default
+    def _any_time_limit(self) -> bool:
+        return min(self.timeout, self.first_chunk, self.idle) != inf
 
 
 def specify(kind: StepKind, function: Callable[..., Any], options: Mapping[str, Any]) -> Spec:

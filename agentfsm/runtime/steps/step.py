@@ -7,7 +7,7 @@ Invariants:
 Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from math import inf
@@ -24,7 +24,7 @@ from agentfsm.machine.validation import InvalidDefinition
 from agentfsm.providers import reply_usage
 from agentfsm.runtime.base.errors import Refused, StepError, StepTimedOut, ToolNotAllowed
 from agentfsm.runtime.base.journal import log, tell
-from agentfsm.runtime.base.task import DetachedTask, Interruption
+from agentfsm.runtime.base.task import DetachedTask, Interruption, TaskState
 from agentfsm.runtime.steps.output import Output
 from agentfsm.runtime.steps.source import StreamSource, is_stream
 from agentfsm.runtime.steps.spec import Spec
@@ -71,13 +71,7 @@ class Step(DetachedTask):
     _answered: Signal | None = None
 
     def __init__(
-        self,
-        spec: Spec,
-        register: Register,
-        parent: DetachedTask,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        backend: Backend,
+        self, spec: Spec, register: Register, parent: DetachedTask, call: partial[Any], backend: Backend
     ) -> None:
         """Called outside the lock, in the caller's task."""
         attempt = parent.attempt
@@ -86,7 +80,7 @@ class Step(DetachedTask):
         self._register = register
         self.machine = StepMachine(spec.kind, attempt.machine, self if spec.needs or attempt.all_phases else None)
         self.output = Output(spec, attempt)
-        self.call: Any = partial(spec.function, *args, **kwargs)
+        self.call: Any = call
         """The function and its arguments, until the step closes."""
         self.caller_backend = backend
         self.caller_task = backend.current_task()
@@ -167,25 +161,22 @@ class Step(DetachedTask):
         """Whether its caller may have to go on while it still runs, so that it needs a task or thread of its own."""
         spec = self.spec
         choice = spec.thread or self.attempt.places.choice
-        if not self.caller_backend.is_loop:
-            return choice == "own" if choice else spec.kind is _MODEL or spec.timeout != inf
-        return choice == "own" or spec.kind is _WRITE or not spec.timeout == spec.first_chunk == spec.idle == inf
+        if self.caller_backend.is_loop:
+            return choice == "own" or spec.kind is _WRITE or spec.has_a_time_limit
+        return choice == "own" if choice else spec.kind is _MODEL or spec.timeout != inf
 
-    async def carry_out(self) -> None:
-        """The caller's side of an admitted step, until there is something for the caller."""
+    def carry_out(self) -> Awaitable[None]:
+        """The caller's side of an admitted step, which is called and awaited outside the lock."""
         call, backend = self.call, self.caller_backend
         if call is None:  # A stop has closed it meanwhile.
-            return
+            return backend.wait(self.reply)
         for observer in self.attempt.observers:
             call = partial(observer.wrap(self.view, call.func), *call.args, **call.keywords)
-        if self.must_be_left_behind():
-            self.launch(backend if backend.is_loop else self._own_thread(), call)
-            await backend.wait_for_task(self.reply)
-        else:
+        if not self.must_be_left_behind():
             self.in_callers_task = True
-            await self.run(backend, call)
-            if not self.reply.done:
-                await backend.wait(self.reply)
+            return self.run(backend, call)
+        self.launch(backend if backend.is_loop else self._own_thread(), call)
+        return backend.wait_for_task(self.reply)
 
     def _own_thread(self) -> Backend:
         with self.attempt.lock:
@@ -207,7 +198,7 @@ class Step(DetachedTask):
             return False
         now = self.started_at = attempt.clock.now()
         self.deadline = min(now + spec.timeout, self.outer_deadline())
-        if spec.timeout != inf or spec.first_chunk != inf:
+        if spec.has_a_time_limit:
             self.watch(spec.first_chunk, "first_chunk")
         self._register.retime()
         return True
@@ -366,7 +357,7 @@ class Step(DetachedTask):
         if self.interrupted is Interruption.TIME_OUT:
             self.fire("time_out")
             self.raises = StepTimedOut(self.timed_out_message(), self.limit)
-        elif error is None and not self.abandoned:
+        elif error is None and self.state is TaskState.ENDED:
             self.fire("succeed")
         elif self.interrupted or self.refused or not isinstance(error, Exception):
             self.fire("cancel")
@@ -417,7 +408,7 @@ class Step(DetachedTask):
             seconds=self.ended_at - self.started_at if machine.started and machine.state not in OPEN_STATUSES else 0.0,
             usage=self.output.usage,
             replayed=machine.last_trigger == "replay",
-            late=self.abandoned and not self.running,
+            late=self.state is TaskState.ENDED_LATE,
             incomplete=not source.complete if source else bool(pieces) and machine.state is not _SUCCEEDED,
             result=self.result,
             error=self.error if isinstance(self.error, Exception) else self.raises,

@@ -107,10 +107,12 @@ class Claim:
             else:
                 with attempt.lock:
                     self.view.forget(key)
-        if not self._session.is_shared:
-            return effects
-        run_id = self._session.run_id
-        return [effect if effect.holder in (None, run_id) else operations.current(tx, effect) for effect in effects]
+        return [self._current(tx, effect) for effect in effects]
+
+    def _current(self, tx: Transaction, effect: Effect) -> Effect:
+        """Another run's write is uncertain if that run has gone silent."""
+        is_anothers = self._session.is_shared and effect.holder != self._session.run_id
+        return operations.current(tx, effect) if is_anothers else effect
 
     def _absorb(self, effects: list[Effect], now: float) -> None:
         self.view.absorb(effects, now)
@@ -149,9 +151,8 @@ class Claim:
         attempt, positions = self._step.attempt, self._positions(tx)
         for write in (write for position in positions for write in position.open_writes):
             if write.key not in self.asker.around:
-                met = tx.effect(write.key)
-                if met is not None and self._session.is_shared and met.holder != self._session.run_id:
-                    met = operations.current(tx, met)
+                stored = tx.effect(write.key)
+                met = stored and self._current(tx, stored)
                 if met is not None and met.status is EffectStatus.UNCERTAIN:
                     return self._take(tx, Decision(Action.RECONCILE, decision.timeline, met), met)
                 return Decision(Action.WAIT, decision.timeline, met)

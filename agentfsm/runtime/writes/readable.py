@@ -75,9 +75,7 @@ class _Reading:
     def object_data(self, value: Any, depth: int) -> Any:
         if is_pydantic(type(value)):  # Its dump would leave fields out, and mask secrets.
             return self.data(dict(value), depth)
-        converted = value
-        with suppress(Exception):  # A dataclass may have a field with no JSON form.
-            converted = to_data(value)
+        converted = _data_or_itself(value)
         return self.by_state(value, depth) if converted is value else self.data(converted, depth)
 
     def by_state(self, value: Any, depth: int) -> Any:
@@ -118,6 +116,13 @@ class _ObjectReading(_Reading):
         return (
             self.by_state(value, depth) if has_state else [type(value).__qualname__, super().object_data(value, depth)]
         )
+
+
+def _data_or_itself(value: Any) -> Any:
+    try:
+        return to_data(value)
+    except Exception:  # A dataclass may have a field with no JSON form.
+        return value
 
 
 def _is_resource(value: Any) -> bool:
@@ -230,9 +235,7 @@ def _payload(value: Any) -> Any:
         return [_payload(each) for each in value]
     if isinstance(value, str | int | float | bytes | bytearray):
         return canonical(value)
-    converted = value
-    with suppress(Exception):
-        converted = to_data(value)
+    converted = _data_or_itself(value)
     return type(value) if converted is value else _payload(converted)
 
 

@@ -4,6 +4,7 @@ It runs in a task or thread of its own, outside the run's lock, so it goes on wh
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -39,9 +40,15 @@ class _Resend(Errand):
         return False
 
 
+class Means(Enum):
+    LOOKUP = auto()
+    RESEND = auto()
+    UNDOING = auto()
+
+
 class Reconciliation:
-    resent = False
-    undoing = False
+    means = Means.LOOKUP
+    """The last that it has begun to try."""
     _looked_up: Lookup | None = None
     _errand: Errand | None = None
     _stopped = False
@@ -63,7 +70,7 @@ class Reconciliation:
             return None
         key = self._effect.idempotency_key
         was_still_sending = is_still_sending(key)
-        lookup = await self._run(Inquiry, partial(self._spec.reconcile, self._effect), key, backend)
+        lookup = await self._run(Means.LOOKUP, partial(self._spec.reconcile, self._effect), key, backend)
         answer = answer_of(lookup, was_still_sending=was_still_sending)
         if lookup.reply.done:
             self._looked_up = Lookup(self._store_time(), answer.words)
@@ -94,7 +101,7 @@ class Reconciliation:
                 self._attempt.warn(f"{spec.name} is not sent again: it has changed or used up an argument.")
                 break
             # If a resend says that it was not applied, that is no word on the first send.
-            resend = await self._run(_Resend, self._call, effect.idempotency_key, backend)
+            resend = await self._run(Means.RESEND, self._call, effect.idempotency_key, backend)
             if resend.succeeded and not is_stream(resend.result, StepKind.WRITE):
                 return EffectTrigger.CONFIRM, resend.result
         return None
@@ -102,23 +109,22 @@ class Reconciliation:
     async def _undo(self, backend: Backend) -> Conclusion | None:
         if self._spec.compensate is None:
             return None
-        with self._attempt.lock:
-            self.undoing = not self._stopped
         # A key must never go out with another payload, so the undoing has its own.
         key = f"{self._effect.idempotency_key}-undo"
-        undoing = await self._run(Inquiry, partial(self._spec.compensate, self._effect), key, backend)
+        undoing = await self._run(Means.UNDOING, partial(self._spec.compensate, self._effect), key, backend)
         return (EffectTrigger.COMPENSATE, None) if undoing.succeeded else None
 
-    async def _run(self, kind: type[Errand], call: partial[Any], key: str, backend: Backend) -> Errand:
+    async def _run(self, means: Means, call: partial[Any], key: str, backend: Backend) -> Errand:
         attempt, timeout = self._attempt, self._spec.timeout
-        if kind is Inquiry:
-            timeout = time_for_inquiry(attempt.grace, timeout)
+        kind, timeout = (
+            (_Resend, timeout) if means is Means.RESEND else (Inquiry, time_for_inquiry(attempt.grace, timeout))
+        )
         loop = partial(attempt.places.loop_for, self._caller)
         errand = kind(attempt, function_name(call), loop, deadline=attempt.clock.now() + timeout, key=key)
         with attempt.lock:
             if self._stopped:
                 return errand
-            self._errand, self.resent = errand, self.resent or kind is _Resend
+            self._errand, self.means = errand, means
             errand.start(call, attempt.places.threads())
         await backend.wait(errand.reply)
         return errand

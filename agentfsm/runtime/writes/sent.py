@@ -12,7 +12,7 @@ Methods are called under the run's lock, unless they are async or say otherwise.
 """
 
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -24,16 +24,15 @@ from agentfsm.machine.effects import Effect, EffectTrigger, Finding, NotApplied
 from agentfsm.machine.step import StepKind, StepStatus
 from agentfsm.machine.write import WriteMachine, WriteStage
 from agentfsm.runtime.base.errors import MayHaveHappened, Refused
-from agentfsm.runtime.base.task import DetachedTask, Interruption
+from agentfsm.runtime.base.task import Interruption, TaskState
 from agentfsm.runtime.steps.arguments import Arguments
-from agentfsm.runtime.steps.register import StepRegister
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.step import Step
 from agentfsm.runtime.writes.claim import Claim
 from agentfsm.runtime.writes.identity import Identity, WriteTool
 from agentfsm.runtime.writes.ledger import Ledger, Receipt
 from agentfsm.runtime.writes.readable import is_intact, payload
-from agentfsm.runtime.writes.reconciliation import UNKNOWN, Conclusion, Reconciliation
+from agentfsm.runtime.writes.reconciliation import UNKNOWN, Conclusion, Means, Reconciliation
 from agentfsm.runtime.writes.replay import already_applied, replayable_form, stored_form
 from agentfsm.runtime.writes.scope import NO_RESULT, Loss, Lost, ScopeView
 
@@ -42,10 +41,20 @@ _MOST_OUTPUT_SHOWN = 4000
 
 
 class SentWrite(Step):
+    """The later half of `Write`, which makes it."""
+
     __slots__ = ("_payload", "arguments", "claim", "context", "identity", "ledger", "stages", "tool")
 
     absorbs = (StepKind.READ,)
+    tool: WriteTool
+    ledger: Ledger
+    identity: Identity
+    stages: WriteMachine
     claim: Claim
+    arguments: Arguments | None
+    context: Context | None
+    _payload: Any
+    """For an idempotent write: a copy of its arguments from before the send."""
     held: Effect | None = None
     """The entry that it has in flight: its own, or an earlier one that it reconciles."""
     happened: Lost | None = None
@@ -57,29 +66,6 @@ class SentWrite(Step):
     _caller_suspected = False
     _outputs: tuple[Callable[[], str], ...] = ()
     _reconciliation: Reconciliation | None = None
-
-    def __init__(
-        self,
-        tool: WriteTool,
-        ledger: Ledger,
-        register: StepRegister,
-        parent: DetachedTask,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        backend: Backend,
-        arguments: Arguments,
-        identity: Identity,
-        needs_approval: bool,
-    ) -> None:
-        spec = tool.spec
-        super().__init__(spec, register, parent, args, kwargs, backend)
-        self.tool, self.ledger, self.identity = tool, ledger, identity
-        self.arguments: Arguments | None = arguments
-        self.context: Context | None = copy_context()
-        self._payload = payload(arguments.chosen) if spec.idempotent else None
-        self.stages = WriteMachine(
-            has_details=spec.details is not None, needs_approval=needs_approval, tells=spec.on_uncertain == "tell"
-        )
 
     @property
     def needs_a_loop(self) -> bool:
@@ -173,7 +159,7 @@ class SentWrite(Step):
 
     def conclude(self) -> None:
         error = self.error
-        if error is None and not self.abandoned:
+        if error is None and self.state is TaskState.ENDED:
             self.fire("succeed")
         elif self._declined():
             self.fire("decline", error=type(error))
@@ -213,9 +199,10 @@ class SentWrite(Step):
 
     def conclude_late(self) -> None:
         inquiry = self._reconciliation
-        if self.machine.state is not StepStatus.EFFECT_UNCERTAIN or self._sent is None or (inquiry and inquiry.undoing):
+        means = inquiry and inquiry.means
+        if self.machine.state is not StepStatus.EFFECT_UNCERTAIN or self._sent is None or means is Means.UNDOING:
             return
-        if self.error is None or (self._declined() and not (inquiry and inquiry.resent)):
+        if self.error is None or (self._declined() and means is not Means.RESEND):
             self.held = self._sent
             self._conclude_with((self._own_verdict, self.result), self._text)
             self.ledger.session.flush()

@@ -8,6 +8,7 @@ Methods are called under the run's lock, unless they are async or say otherwise.
 
 import json
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from agentfsm.machine.definition import Actor
 from agentfsm.machine.ledger import Action
 from agentfsm.machine.step import StepKind, StepStatus
 from agentfsm.machine.text import printable
-from agentfsm.machine.write import WriteStage
+from agentfsm.machine.write import WriteMachine, WriteStage
 from agentfsm.runtime.base.errors import NotApproved, StepTimedOut
 from agentfsm.runtime.base.functions import function_name, is_async
 from agentfsm.runtime.base.task import DetachedTask, Errand
@@ -29,7 +30,7 @@ from agentfsm.runtime.steps.tool_call import TOOL_CALL
 from agentfsm.runtime.writes.claim import Claim, Decision
 from agentfsm.runtime.writes.identity import WriteTool
 from agentfsm.runtime.writes.ledger import Ledger, Notice, Receipt
-from agentfsm.runtime.writes.readable import digest_of_data
+from agentfsm.runtime.writes.readable import digest_of_data, payload
 from agentfsm.runtime.writes.replay import already_applied, applied_elsewhere, result_of
 from agentfsm.runtime.writes.scope import Asker, Lost
 from agentfsm.runtime.writes.sent import SentWrite
@@ -62,7 +63,13 @@ class Write(SentWrite):
         spec, session, arguments = tool.spec, ledger.session, tool.parameters.bind(args, kwargs)
         subject, identity = tool.subject_of(arguments), tool.identify(arguments)
         approval = bool(arguments.give_to(spec.approve) if callable(spec.approve) else spec.approve)
-        super().__init__(tool, ledger, register, parent, args, kwargs, backend, arguments, identity, approval)
+        super().__init__(spec, register, parent, partial(spec.function, *args, **kwargs), backend)
+        self.tool, self.ledger, self.identity, self.arguments = tool, ledger, identity, arguments
+        self.context = copy_context()
+        self._payload = payload(arguments.chosen) if spec.idempotent else None
+        self.stages = WriteMachine(
+            has_details=spec.details is not None, needs_approval=approval, tells=spec.on_uncertain == "tell"
+        )
         served, scope = self.tool_call, tool.scope_of(subject, session.conversation, session.run_id)
         takes_a_value = not spec.returns.stream and (spec.returns.is_known or bool(served) or not backend.blocks_a_loop)
         around = frozenset([task.key for task in parent.lineage()])
