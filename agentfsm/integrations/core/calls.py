@@ -92,7 +92,7 @@ class Call:
                 if self._policy.is_step(self.name, own):
                     yield invoke
                     return
-                step = self._step_around(function, tool)
+                step = self._policy.step_for_a_call(self.name, function, **tool)
                 yield partial(step, **{**(_defaults(own) if own and has_rules else {}), **arguments})
         except TypeError as error:
             if len(self._tool_call.steps) > before or not has_rules:
@@ -100,12 +100,6 @@ class Call:
             raise StepError(f"{self.name} was not called, as its arguments don't fit: {error}") from error
         finally:
             _INVOKE.reset(invoking)
-
-    def _step_around(self, forward: Callable[..., Any], tool: Tool) -> Callable[..., Any]:
-        if not self._policy.is_write(self.name, read_only=tool.get("read_only", False)):
-            return self._policy.shared_read(self.name, forward)
-        own, origin, idempotent = tool.get("function"), tool.get("origin", ""), tool.get("idempotent", False)
-        return self._policy.step(self.name, forward, stands_for=own, origin=origin, idempotent=idempotent)
 
     @property
     def is_over(self) -> bool:

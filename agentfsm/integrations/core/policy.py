@@ -5,7 +5,9 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import partial
+from types import FunctionType
 from typing import Any, TypedDict, Unpack, cast
+from weakref import WeakKeyDictionary
 
 from agentfsm import NoActiveRun, Run
 from agentfsm.extension import (
@@ -67,7 +69,7 @@ class Policy:
             raise ValueError(f"{both[0]!r} is in both reads= and writes=. Take it out of one.")
         self._tools = reads | writes
         self.declared = self._tools.keys()
-        self._shared_reads: dict[tuple[str, object], Callable[..., Any]] = {}
+        self._steps: WeakKeyDictionary[object, dict[object, Callable[..., Any]]] = WeakKeyDictionary()
         self._unmatched = frozenset(self._tools)
         self._warned_of: frozenset[str] = frozenset()
 
@@ -153,11 +155,26 @@ class Policy:
         options = {"name": name, **_placed(function), **options}
         return make_step(kind, function, options, stands_for=stands_for, origin=origin, hint=hint)
 
-    def shared_read(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """Making a step costs as much as calling it. A read has no identity, so one step serves all of its calls."""
-        if (name, forward) not in self._shared_reads:
-            self._shared_reads[name, forward] = self.step(name, forward, read_only=True)
-        return self._shared_reads[name, forward]
+    def step_for_a_call(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        *,
+        function: Callable[..., Any] | None = None,
+        origin: str = "",
+        read_only: bool = False,
+        idempotent: bool = False,
+    ) -> Callable[..., Any]:
+        """Making a step costs more than calling it, so one serves all the calls that it would be made alike for.
+
+        A read has no identity. A plain function's is fixed, while a method's is read from its object each time.
+        """
+        make = partial(self.step, name, forward, origin=origin, read_only=read_only, idempotent=idempotent)
+        owner = function if self.is_write(name, read_only=read_only) else forward
+        if not isinstance(owner, FunctionType):
+            return make(stands_for=function)
+        steps, key = self._steps.setdefault(owner, {}), (name, forward, idempotent)
+        return steps.get(key) or steps.setdefault(key, make(stands_for=function))
 
     def _declaration(self, name: str, read_only: bool) -> _Declared:
         return self._tools.get(name) or (StepKind.READ if read_only else StepKind.WRITE, {})
