@@ -4,8 +4,10 @@ from agentfsm.concurrency.backends import THREAD, Backend, async_backend, drive,
 from agentfsm.concurrency.clock import SYSTEM_CLOCK, Timer
 from agentfsm.concurrency.lock import Signal
 from agentfsm.concurrency.threads import in_thread
+from agentfsm.machine.codec import dumps, from_data, is_pydantic, json_converter, to_data
+from agentfsm.machine.effects import UNRESOLVED
 from agentfsm.machine.signatures import signature_of
-from agentfsm.machine.step import StepKind
+from agentfsm.machine.step import OPEN_STATUSES, StepKind
 from agentfsm.runtime.api.callers import is_unguarded
 from agentfsm.runtime.api.control import RunControl
 from agentfsm.runtime.api.decorators import (
@@ -30,16 +32,20 @@ from agentfsm.runtime.steps.arguments import context_object
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.view import StepView
 from agentfsm.runtime.writes.readable import digest
+from agentfsm.store import operations
+from agentfsm.store.protocol import StoredRun, StoreUnavailable, Transaction
 from agentfsm.store.turns import Conflict
 
 __all__ = [
     "ENVIRONMENT",
     "NO_USAGE",
+    "OPEN_STATUSES",
     "SHUTTING_DOWN",
     "STOPPED_IN",
     "SUPERSEDED",
     "SYSTEM_CLOCK",
     "THREAD",
+    "UNRESOLVED",
     "Backend",
     "Conflict",
     "Environment",
@@ -50,8 +56,11 @@ __all__ = [
     "Signal",
     "StepKind",
     "StepView",
+    "StoreUnavailable",
+    "StoredRun",
     "Timer",
     "ToolCall",
+    "Transaction",
     "WriteOptions",
     "active_run",
     "active_step",
@@ -62,16 +71,22 @@ __all__ = [
     "declaration_of",
     "digest",
     "drive",
+    "dumps",
+    "from_data",
     "function_name",
     "hearing",
     "in_thread",
     "is_async",
+    "is_pydantic",
     "is_stream",
     "is_unguarded",
+    "json_converter",
     "make_step",
     "may_look_up",
+    "operations",
     "running_backend",
     "signature_of",
     "sync_backend",
+    "to_data",
     "yields",
 ]

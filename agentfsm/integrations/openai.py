@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
+from agentfsm.extension import is_pydantic
 from agentfsm.integrations.core import Answered, Asked
 from agentfsm.integrations.core.content import shown
 from agentfsm.integrations.core.jobs import Request
 from agentfsm.integrations.core.loop import Loop, Results, part
 from agentfsm.integrations.core.offers import no_arguments
-from agentfsm.machine.codec import is_pydantic
 
 _CALLS = ("function_call", "custom_tool_call")
 

@@ -10,8 +10,7 @@ from opentelemetry import context, metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from agentfsm import Observer, Outcome, Record, Run, StepRecord, Usage
-from agentfsm.extension import RunControl, StepKind, StepView
-from agentfsm.machine.step import OPEN_STATUSES
+from agentfsm.extension import OPEN_STATUSES, RunControl, StepKind, StepView
 
 __all__ = ["Telemetry"]
 

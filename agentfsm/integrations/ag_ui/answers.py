@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from agentfsm import Question, QuestionStatus, Store, answer
+from agentfsm.extension import Transaction
 from agentfsm.integrations.ag_ui import events, inputs
 from agentfsm.integrations.ag_ui.transcript import Transcript
-from agentfsm.store.protocol import Transaction
 
 Replies = Mapping[str, inputs.Reply]
 

@@ -25,13 +25,21 @@ from agentfsm import (
     cancel,
     current_step,
 )
-from agentfsm.extension import Conflict, Limits, RunControl, async_backend, checked_store, checked_text, digest
+from agentfsm.extension import (
+    Conflict,
+    Limits,
+    RunControl,
+    Transaction,
+    async_backend,
+    checked_store,
+    checked_text,
+    digest,
+)
 from agentfsm.integrations.ag_ui import answers, events, inputs, snapshots
 from agentfsm.integrations.ag_ui.response import EventStream, follow, only
 from agentfsm.integrations.ag_ui.threads import Threads
 from agentfsm.integrations.ag_ui.transcript import Part, Transcript
 from agentfsm.integrations.core import MAY_HAVE_HAPPENED, NEVER_STARTED
-from agentfsm.store.protocol import Transaction
 
 Disconnect = Literal["cancel", "detach"]
 _NO_STORE = "The server can't reach its store. Try again."

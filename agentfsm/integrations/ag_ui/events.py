@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from ag_ui import core as ui
 
 from agentfsm import Effect, NotResumable, Outcome, Question, Usage
-from agentfsm.extension import SHUTTING_DOWN, SUPERSEDED, StepView, digest
+from agentfsm.extension import SHUTTING_DOWN, SUPERSEDED, StepView, digest, dumps
 from agentfsm.integrations.core.results import ORDINARY_ERRORS, as_text, result_of
-from agentfsm.machine.codec import dumps
 
 STOP, DISCONNECT = "stop", "disconnect"
 _CAUSES = (STOP, DISCONNECT, SHUTTING_DOWN, SUPERSEDED)

@@ -6,10 +6,9 @@ from typing import Any
 from ag_ui import core as ui
 
 from agentfsm import EffectStatus, Outcome, QuestionStatus
+from agentfsm.extension import Transaction, operations
 from agentfsm.integrations.ag_ui import events
 from agentfsm.integrations.ag_ui.transcript import Transcript
-from agentfsm.store import operations
-from agentfsm.store.protocol import Transaction
 
 Data = dict[str, Any]
 

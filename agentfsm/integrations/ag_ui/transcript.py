@@ -14,10 +14,9 @@ from ag_ui import core as ui
 from attrs import define, field
 
 from agentfsm import Observer, Record, Run, Supervisor, Usage
-from agentfsm.extension import NO_USAGE, RunControl, Signal, StepView
+from agentfsm.extension import NO_USAGE, RunControl, Signal, StepKind, StepView
 from agentfsm.integrations.ag_ui import events
 from agentfsm.integrations.core import NEVER_STARTED
-from agentfsm.machine.step import StepKind
 
 
 @define(eq=False)

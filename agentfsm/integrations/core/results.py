@@ -6,8 +6,7 @@ from typing import Any
 from attrs import frozen
 
 from agentfsm import EffectStatus, NotApplied, StepError, StepStatus
-from agentfsm.extension import StepView
-from agentfsm.machine.codec import to_data
+from agentfsm.extension import StepView, to_data
 
 ORDINARY_ERRORS = (StepError, NotApplied)
 """The run goes on after these, and their text is written for the model."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from pydantic_ai import exceptions, messages
 
+from agentfsm.extension import json_converter, to_data
 from agentfsm.integrations.core import CUT_OFF, MAY_HAVE_HAPPENED, Answered, Asked, Invocation, Offering, Policy, Result
-from agentfsm.machine.codec import json_converter, to_data
 
 # The rest of a `ToolReturn` is not the result: the history doesn't show it, and the model must not see its metadata.
 json_converter().register_unstructure_hook(messages.ToolReturn, lambda result: to_data(result.return_value))

@@ -13,7 +13,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from agentfsm import NotResumable, Outcome, QuestionStatus, Run, RunExists, Store
-from agentfsm.extension import Limits, RunControl
+from agentfsm.extension import UNRESOLVED, Limits, RunControl, StoredRun, StoreUnavailable, Transaction, operations
 from agentfsm.integrations.temporal import reports
 from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import (
@@ -25,9 +25,6 @@ from agentfsm.integrations.temporal.workflow import (
     Assignment,
     Report,
 )
-from agentfsm.machine.effects import UNRESOLVED
-from agentfsm.store import operations
-from agentfsm.store.protocol import StoredRun, StoreUnavailable, Transaction
 
 HEARTBEAT = HEARTBEAT_TIMEOUT / 4
 REFUSALS: dict[str, type[Exception]] = {"TypeError": TypeError, "RunExists": RunExists}

@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, CancelledErro
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from agentfsm import Outcome, Run, RunExists, RunStopped, Store, open_store
-from agentfsm.extension import STOPPED_IN, Limits, checked_store, checked_text
+from agentfsm.extension import STOPPED_IN, Limits, checked_store, checked_text, from_data
 from agentfsm.integrations.temporal.activities import HEARTBEAT, REFUSALS, Activities
 from agentfsm.integrations.temporal.typed import TypedAgent
 from agentfsm.integrations.temporal.workflow import (
@@ -24,7 +24,6 @@ from agentfsm.integrations.temporal.workflow import (
     Request,
     RunWorkflow,
 )
-from agentfsm.machine.codec import from_data
 
 _WORKER_DEFAULTS: dict[str, Any] = {
     "max_heartbeat_throttle_interval": HEARTBEAT,

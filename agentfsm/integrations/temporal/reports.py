@@ -8,11 +8,8 @@ from typing import Any
 from attrs import evolve
 
 from agentfsm import EffectStatus, Outcome, RunState, StepRecord, StepStatus
-from agentfsm.extension import NO_USAGE
+from agentfsm.extension import NO_USAGE, StoredRun, Transaction, dumps, operations, to_data
 from agentfsm.integrations.temporal.workflow import Report
-from agentfsm.machine.codec import dumps, to_data
-from agentfsm.store import operations
-from agentfsm.store.protocol import StoredRun, Transaction
 
 # Temporal refuses a result of more than 2 MB.
 _MOST_STEPS = 1000

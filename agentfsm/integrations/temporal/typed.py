@@ -7,8 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from agentfsm.extension import function_name
-from agentfsm.machine.codec import dumps, from_data
+from agentfsm.extension import dumps, from_data, function_name
 
 _MOST_ARGUMENTS = 1_000_000
 """Characters of JSON. Temporal refuses an input of more than 2 MB."""
