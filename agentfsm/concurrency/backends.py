@@ -79,6 +79,9 @@ class Backend:
         """Like `wait`, for a signal that a task which was started or woken just now may set at once."""
         return self.wait(signal)
 
+    def wake(self) -> None:
+        """Makes the loop take a turn, so that signal handlers run. Only asyncio's can sleep through a signal."""
+
     async def checkpoint(self) -> None:
         """Lets a cancel that is on its way to this task arrive."""
 
@@ -171,6 +174,9 @@ class AsyncioBackend(Backend):
         yield  # The other task is ahead in the queue, so both get their turn in one pass of the loop.
         if not signal.done:
             yield from self.wait(signal).__await__()
+
+    def wake(self) -> None:
+        self.call(lambda: None)
 
     def checkpoint(self) -> Any:
         return self.asyncio.sleep(0)

@@ -264,6 +264,28 @@ anyio.run(main, backend=sys.argv[2])
 """
 
 
+SIGNALLED_ON_ANOTHER_THREAD = """
+import signal, sys, threading, time, anyio, agentfsm as fsm
+
+def once_the_loop_is_asleep():
+    while sys._current_frames()[threading.main_thread().ident].f_code.co_name not in ("select", "get_events"):
+        time.sleep(0.01)
+    signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+async def main():
+    async with fsm.Supervisor():
+        threading.Thread(target=once_the_loop_is_asleep).start()
+        await anyio.sleep_forever()
+
+anyio.run(main, backend=sys.argv[1])
+"""
+
+
+def test_a_signal_that_does_not_wake_the_loop_still_ends_the_process(anyio_backend):
+    ended = subprocess.run([sys.executable, "-c", SIGNALLED_ON_ANOTHER_THREAD, anyio_backend], timeout=20)
+    assert ended.returncode == -signal.SIGTERM
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stores_the_runs_and_then_ends_the_process(tmp_path, anyio_backend, number):
     command = [sys.executable, "-c", WORKER, tmp_path / "runs.db", anyio_backend]

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, Self, get_args
 
 from agentfsm.concurrency.backends import Backend, async_backend
+from agentfsm.concurrency.clock import SYSTEM_CLOCK
 from agentfsm.concurrency.lock import RunLock, Signal
 from agentfsm.machine.records import Outcome
 from agentfsm.machine.run import ENDS
@@ -30,6 +31,7 @@ from agentfsm.store.operations import RunExists
 from agentfsm.store.turns import HALTED, Conflict, Policy, Rival
 
 SHUTTING_DOWN = "shutdown"
+_WAKE_EVERY = 0.1
 
 
 class SupervisorClosed(RuntimeError):
@@ -95,7 +97,14 @@ class Supervisor:
                 if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                     self._handlers[number] = ours, _ = partial(self._on_signal, before), before
                     signal.signal(number, ours)
+            self._keep_awake(self._backend, self._closed)
         return self
+
+    def _keep_awake(self, backend: Backend, closed: Signal) -> None:
+        """A signal that lands on another thread, or just as the loop goes to sleep, is not handled until it wakes."""
+        if self._handlers and closed is self._closed:
+            backend.wake()
+            SYSTEM_CLOCK.call_at(SYSTEM_CLOCK.now() + _WAKE_EVERY, partial(self._keep_awake, backend, closed))
 
     async def __aexit__(self, *error: object) -> None:
         try:
