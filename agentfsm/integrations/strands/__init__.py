@@ -21,7 +21,7 @@ from strands.tools import PythonAgentTool
 from agentfsm.extension import active_run, is_unguarded
 from agentfsm.integrations.core import NOT_WHOLE, Answered, Asked, Declarations, Invocation, Policy
 from agentfsm.integrations.core.offers import Offering, no_arguments
-from agentfsm.integrations.strands.steps import Events, Reply, ToolStep, agent_of, result_event
+from agentfsm.integrations.strands.steps import Events, Reply, ToolStep, agent_of, model_step, result_event
 
 __all__ = ["Guard"]
 
@@ -47,6 +47,7 @@ class _Guarded:
 
     def __init__(self, agent: Agent, policy: Policy, *, inherited: bool = False) -> None:
         self._agent, self._policy, self._inherited = agent, policy, inherited
+        self._ask = model_step(policy)
         self._has_middleware = False
         self._invocation: Invocation | None = None
         self._reply = Reply()
@@ -79,7 +80,7 @@ class _Guarded:
         if self._invocation is None:
             return next_fn(context)
         self._reply, self._checked = Reply(), {}
-        stream = partial(self._reply.stream, self._invocation, context.model)
+        stream = partial(self._reply.stream, self._ask, self._invocation, context.model)
         return next_fn(self._offered(context).replace(model=_with_stream(context.model, stream)))
 
     def _offered(self, context: middleware.InvokeModelContext) -> middleware.InvokeModelContext:

@@ -13,7 +13,7 @@ from strands.tools.mcp import MCPAgentTool
 
 from agentfsm import NotApplied, Usage
 from agentfsm.extension import hearing, is_async
-from agentfsm.integrations.core import ORDINARY_ERRORS, Call, ErrorResult, Invocation, Result
+from agentfsm.integrations.core import ORDINARY_ERRORS, Call, ErrorResult, Invocation, Policy, Result
 from agentfsm.integrations.core.functions import from_thread
 from agentfsm.integrations.mcp import check_arguments
 
@@ -52,8 +52,10 @@ class Reply:
             return False
         return True
 
-    def stream(self, invocation: Invocation, model: Any, /, *args: Any, **kwargs: Any) -> Events:
-        async def ask(emit: Emit, **_: object) -> Any:
+    def stream(
+        self, step: Callable[..., Any], invocation: Invocation, model: Any, /, *args: Any, **kwargs: Any
+    ) -> Events:
+        async def read(emit: Emit) -> Any:
             invocation.next_reply()
             hear, counts, call_id = hearing(), None, ""
             async for chunk in model.stream(*args, **kwargs):
@@ -70,8 +72,14 @@ class Reply:
 
         module, config = type(model).__module__.rpartition(".")[2], model.get_config()
         name = config.get("model_id") if isinstance(config, dict) else None
-        step = invocation.policy.model(ask, usage=_usage)
-        return _emitted(partial(step, provider=_PROVIDERS.get(module, module), model=name))
+        return _emitted(partial(step, read, provider=_PROVIDERS.get(module, module), model=name))
+
+
+def model_step(policy: Policy) -> Callable[..., Any]:
+    async def ask(read: Callable[[Emit], Awaitable[Any]], emit: Emit, **_: object) -> Any:
+        return await read(emit)
+
+    return policy.model(ask, usage=_usage)
 
 
 def _usage(counts: Any) -> Usage | None:

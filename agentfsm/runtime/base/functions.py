@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 
@@ -22,4 +23,6 @@ def yields(function: Any) -> bool:
 
 def is_async(function: Any) -> bool:
     function = underlying(function)
+    if type(function) is FunctionType:
+        return inspect.iscoroutinefunction(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
