@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import batched
 from typing import Any, Protocol
 
 from agentfsm.concurrency.lock import RunLock
@@ -60,23 +61,26 @@ def tell(observers: Iterable[Listener], event: str, *args: Any) -> None:
 
 _Entry = tuple[float, JournalledRun, Edge, JournalledStep | None, str | None, bool, type | None]
 """The time, the run, the row, the step, the run's stop reason, whether the step had started, and the error's type."""
+_WIDTH = 7
+_MOST_FIELDS = 2 * BUFFER * _WIDTH
 
 
 class Journal:
     """One for a run and its children. An entry becomes a `Record` only when somebody reads it."""
 
-    __slots__ = ("_entries", "_epoch", "_first", "_lock", "_on_entry", "_stored")
+    __slots__ = ("_epoch", "_fields", "_first", "_lock", "_on_entry", "_stored")
 
     def __init__(self, lock: RunLock, now: float) -> None:
         self._lock = lock
-        self._entries: list[_Entry] = []
+        self._fields: list[Any] = []
+        """The entries, end to end. A tuple for each would be most of what the garbage collector has to visit."""
         self._epoch = time.time() - now
         self._first = 0
         self._stored: int | None = None
         self._on_entry: Callable[[], None] | None = None
 
     def __len__(self) -> int:
-        return self._first + len(self._entries)
+        return self._first + len(self._fields) // _WIDTH
 
     def stored_up_to(self, position: int) -> None:
         """The entries from `position` on are kept until the store has them too."""
@@ -91,19 +95,10 @@ class Journal:
         """Notes the row if one was taken, and returns whether one was."""
         if edge is None:
             return False
-        machine, entries = run.machine, self._entries
-        entry = (
-            machine.clock(),
-            run,
-            edge,
-            step,
-            machine.stop_reason,
-            step is not None and step.machine.started,
-            error,
-        )
-        entries.append(entry)
-        if len(entries) > 2 * BUFFER and (self._stored is None or self._stored >= self._first + BUFFER):
-            del entries[:BUFFER]
+        machine, fields, started = run.machine, self._fields, step is not None and step.machine.started
+        fields += (entry := (machine.clock(), run, edge, step, machine.stop_reason, started, error))
+        if len(fields) > _MOST_FIELDS and (self._stored is None or self._stored >= self._first + BUFFER):
+            del fields[: BUFFER * _WIDTH]
             self._first += BUFFER
         if run.observers or log.isEnabledFor(logging.INFO):
             record = self._record(entry)
@@ -116,7 +111,7 @@ class Journal:
 
     def since(self, position: int, run: JournalledRun) -> list[Record]:
         """The records of a run and its children, from `position` as far as they are still kept."""
-        entries = self._entries[max(0, position - self._first) :]
+        entries: Any = batched(self._fields[max(0, position - self._first) * _WIDTH :], _WIDTH, strict=True)
         return [self._record(entry) for entry in entries if run in entry[1].self_and_ancestors]
 
     def _record(self, entry: _Entry) -> Record:

@@ -28,7 +28,6 @@ from agentfsm.runtime.base.task import Interruption, TaskState
 from agentfsm.runtime.steps.arguments import Arguments
 from agentfsm.runtime.steps.source import is_stream
 from agentfsm.runtime.steps.step import Step
-from agentfsm.runtime.writes.claim import Claim
 from agentfsm.runtime.writes.identity import Identity, WriteTool
 from agentfsm.runtime.writes.ledger import Ledger, Receipt
 from agentfsm.runtime.writes.readable import is_intact, payload
@@ -43,14 +42,13 @@ _MOST_OUTPUT_SHOWN = 4000
 class SentWrite(Step):
     """The later half of `Write`, which makes it."""
 
-    __slots__ = ("_payload", "arguments", "claim", "context", "identity", "ledger", "stages", "tool")
+    __slots__ = ("_payload", "arguments", "context", "identity", "ledger", "stages", "tool")
 
     absorbs = (StepKind.READ,)
     tool: WriteTool
     ledger: Ledger
     identity: Identity
     stages: WriteMachine
-    claim: Claim
     arguments: Arguments | None
     context: Context | None
     _payload: Any
@@ -124,9 +122,9 @@ class SentWrite(Step):
         is_awaited = is_own and not self.left and not self.closed
         view.note(effect, now, result, awaited=is_awaited)
         if is_own:
-            self.happened = Lost(effect, result=result)
+            self.happened = happened = Lost(effect, result=result)
         if is_awaited:
-            self.receipts = [*(self.receipts or ()), Receipt(self.ledger, view, Lost(effect, result=result))]
+            self.receipts = [*(self.receipts or ()), Receipt(self.ledger, view, happened)]
             if self._caller_suspected:
                 view.lose(Lost(effect, Loss.PERHAPS, result), whole_scope=self.spec.subject is not None)
         for phases in self.attempt.all_phases:

@@ -44,6 +44,8 @@ class _Noting(Errand):
 
 
 class Write(SentWrite):
+    __slots__ = ("_likeness", "_may_be_left_unseen", "claim")
+
     _details: Any = None
     _notice: Notice | None = None
     _first: Write | None = None
@@ -288,6 +290,8 @@ class Write(SentWrite):
             # A later call of the same model reply is still this one's twin, if this one has happened.
             if self.happened is None or self.tool_call is None or self.tool_call.reply is None:
                 self.ledger.has_no_twins(self, self._likeness)
+            if self.machine.started:  # Otherwise the commit of a check may still be on its way.
+                del self.claim
             super().close()
 
 
