@@ -1,7 +1,7 @@
 # Each target installs what it needs: Python packages in .venv, and programs through .ci/need.
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/node/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/node/bin:$(PATH)
 
 .PHONY: demo test test-oldest test-scale bench lint
 

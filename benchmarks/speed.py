@@ -9,8 +9,12 @@ import time
 import tracemalloc
 from importlib import import_module
 from importlib.metadata import version
+from queue import SimpleQueue
 from statistics import median
+from threading import Thread
 
+import agentfsm as fsm
+from agentfsm.machine.step import StepKind, StepMachine
 from benchmarks.measure import compare, compare_sync, table
 from benchmarks.peers import PEERS
 
@@ -110,6 +114,37 @@ def import_seconds(name):
     return median(float(subprocess.check_output([sys.executable, "-c", code], env=cached)) for _ in range(5))
 
 
+def floors():
+    """What a turn can't do without, beside the turns themselves."""
+    run, requests, replies = fsm.RunMachine(), SimpleQueue(), SimpleQueue()
+
+    def rows_of_a_turn():
+        for kind, start in ((StepKind.MODEL, "start_model"), (StepKind.READ, "start_tool")):
+            step = StepMachine(kind, run)
+            assert run.attempt(start) and step.attempt("start") and step.attempt("succeed")
+            assert run.end_step(model=kind is StepKind.MODEL)
+
+    def to_a_thread_and_back():
+        requests.put(True)
+        replies.get()
+
+    def answer():
+        while requests.get():
+            replies.put(True)
+
+    ours, burr = module("agentfsm"), module("Burr")
+    turns = {
+        "a sync turn of 10": ours.build_sync(10, abs),
+        'the same with `thread="caller"`': ours.build_sync(10, abs, thread="caller"),
+        "Burr's sync turn of 10": burr.build_sync(10, abs),
+    }
+    parts = {"a turn's eight rows alone": rows_of_a_turn, "to another thread and back": to_a_thread_and_back}
+    Thread(target=answer).start()
+    times = compare_sync(parts | turns, 9)
+    requests.put(False)
+    return [(name, f"{seconds / (10 if name in turns else 1) * 1e6:.0f}") for name, seconds in times.items()]
+
+
 def row(title, figures, scale):
     def cell(peer):
         ratio = "" if peer == "agentfsm" else f" ({figures[peer] / figures['agentfsm']:.1f}x)"
@@ -133,4 +168,5 @@ async def rows():
 
 def main():
     table(["", *PEERS], [row("a sync turn of 10, µs", sync_turn_seconds(10, 9), 1e6), *asyncio.run(rows())])
+    table(["", "CPU µs"], floors())
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES), end="\n\n")

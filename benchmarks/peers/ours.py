@@ -23,7 +23,7 @@ def build(turns, tool):
     return lambda: fsm.Run(max_turns=turns).execute(agent)
 
 
-def build_sync(turns, tool):
+def build_sync(turns, tool, thread=None):
     ask, step = fsm.model(reply_to), fsm.read(tool)
 
     def agent():
@@ -33,4 +33,4 @@ def build_sync(turns, tool):
             if "tool" in reply:
                 messages.append(step(reply["tool"]))
 
-    return lambda: fsm.Run(max_turns=turns).execute_sync(agent)
+    return lambda: fsm.Run(max_turns=turns, thread=thread).execute_sync(agent)
