@@ -8,8 +8,9 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm import Row
+from agentfsm.machine.position import OpenWrite
 from tests.phases.shop import CHAT, SUPPORT, find_user, moves, told
-from tests.runtime.kit import echo, running, stopped, together
+from tests.runtime.kit import echo, running, stopped, think, together
 
 
 async def test_a_tools_success_moves_the_phase_before_its_caller_goes_on(shop, store):
@@ -188,3 +189,40 @@ async def test_an_unlisted_end_allows_reads_and_no_write(shop):
 def test_a_tool_that_is_not_what_the_table_says_fails_the_run(tool, message):
     with pytest.raises(fsm.InvalidDefinition, match=message):
         fsm.Run(phases=attrs.evolve(SUPPORT, writes=["refund", "note"]), phase="serve").execute_sync(tool)
+
+
+async def test_a_read_that_succeeds_while_a_write_is_open_moves_the_phase_after_that_write(shop, store):
+    rows = [Row("refunded", "serve", "paid", on="refund"), Row("seen", ["serve", "paid"], "seen", on="echo")]
+    table = fsm.Definition(states=["serve", "paid", "seen"], initial="serve", final="seen", rows=rows)
+    shop.slow, run = True, fsm.Run(phases=table, store=store)
+
+    async def look():
+        await shop.landed.wait()
+        await echo()
+        shop.release.set()
+
+    await run.execute(together, partial(shop.refund, "42"), look)
+    assert await moves(run) == ["refunded", "seen"]
+
+
+async def test_an_open_write_whose_intent_was_never_stored_holds_nothing(shop, store):
+    async def agent():
+        await find_user("someone")
+        with store.transaction() as tx:
+            position = tx.positions("conversation:chat")["support"]
+            tx.put_position("conversation:chat", "support", position.after_intent(OpenWrite("lost", "refund")))
+        await shop.refund("42")
+
+    await (run := fsm.Run(phases=CHAT, store=store, conversation="chat")).execute(agent)
+    assert run.phase == "paid"
+
+
+async def test_a_turn_that_a_stop_refuses_reaches_no_limit_of_the_phase():
+    async def agent():
+        for _ in range(4):
+            await think()
+        run.stop()
+        await think()
+
+    await (run := fsm.Run(phases=SUPPORT)).execute(agent)
+    assert run.phase == "verify"

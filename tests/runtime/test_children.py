@@ -233,3 +233,49 @@ def test_an_abandoned_step_of_a_completed_run_cannot_start_a_run_of_its_own():
     release.set()
     over.block()
     assert landed == []
+
+
+async def test_a_run_made_by_a_task_that_has_outlived_its_step_is_still_a_child():
+    step_ended = Flag()
+
+    async def background():
+        await step_ended.wait()
+        await fsm.Run().execute(think)
+
+    async def agent():
+        async with anyio.create_task_group() as tasks:
+            await fsm.read(start)(tasks)
+            step_ended.set()
+
+    async def start(tasks):
+        tasks.start_soon(background)
+
+    await (run := fsm.Run()).execute(agent)
+    assert run.outcome.turns == 1
+
+
+async def test_a_childs_question_is_answered_through_its_root():
+    @fsm.read
+    async def pick():
+        return await fsm.current_step().wait_for_answer("Which?")
+
+    run = fsm.Run()
+    async with running(run, Family().child, pick) as ending:
+        asked = await until(run, lambda record: record.dest == "awaiting_input")
+        assert run.answer(asked.step_id, "that one")
+    assert ending.value == "that one"
+
+
+async def test_a_child_has_no_checkpoints():
+    async def child():
+        await fsm.current_run().checkpoint([])
+
+    with pytest.raises(RuntimeError, match="Only a root run"):
+        await fsm.Run().execute(Family().child, child)
+
+
+async def test_a_child_at_its_own_limit_is_unwound_by_a_refusal():
+    family = Family(max_turns=1)
+    with pytest.raises(fsm.MaxTurnsExceeded) as caught:
+        await fsm.Run().execute(family.child, forever)
+    assert caught.value.outcome.error is None

@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm.extension import ToolCall
+from agentfsm.store.memory import MemoryStore
 from agentfsm.store.pruning import prune
 from tests.runtime.kit import Flag, eventually, running, statuses, stopped, think, together
 
@@ -450,3 +452,98 @@ async def test_a_doubts_hint_leads_with_the_safe_mends():
     first, second = (await stopped(fsm.Run(), fsm.write(refund))).hints
     assert first.index("reconcile=") < first.index("not_applied=") < first.index("on_uncertain=")
     assert "conversation=" in second and "once=" in second and "reads=" not in first + second
+
+
+async def test_a_lost_result_is_replayed_though_its_entry_has_been_pruned(chat, tool, landed, store):
+    book = tool()
+
+    @fsm.read
+    async def book_and_fail():
+        await book(1)
+        raise OSError
+
+    async def agent():
+        with pytest.raises(OSError):
+            await book_and_fail()
+        with store.transaction() as tx:
+            tx.drop_effects([effect.idempotency_key for effect in tx.effects_of(fsm.current_run().id)])
+        return await book(1)
+
+    assert (await chat().execute(agent), landed) == ("booked 1", [1])
+
+
+async def test_another_conversations_call_leaves_a_once_writes_entry_as_it_is(chat, tool, store):
+    def entries():
+        with store.transaction(write=False) as tx:
+            return tx.effects_of("first")
+
+    book = tool(subject=lambda seat: seat, once=True)
+    await chat(id="first").execute(book, 1)
+    before = entries()
+    await chat(conversation="other").execute(told, book, 1)
+    assert before and entries() == before
+
+
+async def test_a_write_that_is_stopped_between_its_intent_and_its_send_leaves_no_key_behind(chat, tool, landed):
+    class StopsIt(fsm.Observer):
+        def wrap(self, step, function):
+            step.run.cancel()
+            return function
+
+    book, first, second = tool(), chat(), chat()
+    first.observe(StopsIt())
+    await stopped(first, book, 1)
+    await second.execute(book, 1)
+    keys = {run.outcome.steps[0].idempotency_key for run in (first, second)}
+    assert (landed, len(keys - {None})) == ([1], 2)
+
+
+async def test_a_resume_is_not_left_in_doubt_by_a_write_that_a_person_settles_while_it_runs(kept):
+    @fsm.write
+    async def book():
+        raise ConnectionError
+
+    async def agent():
+        (doubt,) = fsm.uncertain(kept)
+        fsm.resolve(doubt.idempotency_key, fsm.Applied("booked"), store=kept)
+        return await book()
+
+    await stopped(fsm.Run(id="job", store=kept), book, by=fsm.EffectUncertain)
+    assert await fsm.Run.resume("job", store=kept).execute(agent) == "booked"
+
+
+async def test_a_write_whose_compensation_fails_is_not_advised_to_get_one(chat):
+    async def unreachable(*_):
+        raise ConnectionError
+
+    outcome = await stopped(chat(), fsm.write(unreachable, compensate=unreachable), by=fsm.EffectUncertain)
+    assert outcome.hints == ()
+
+
+def test_sync_callers_on_two_event_loops_wait_for_each_other(landed):
+    sending, answered, results = Flag(), Flag(), []
+
+    @fsm.write(subject=lambda seat: seat, once=True)
+    def book(seat, note):
+        landed.append(seat)
+        sending.set()
+        answered.block()
+
+    async def call(note):
+        try:
+            results.append(book(1, note))
+        except fsm.StepError as error:
+            results.append(type(error))
+
+    def agent():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(run.bind(anyio.run), call, "first")
+            sending.block()
+            second = pool.submit(run.bind(anyio.run), call, "second")
+            while not second.done() and "waiting" not in [step.stages.state for step in run._attempt.steps.all]:
+                time.sleep(0.002)
+            wait([second], timeout=0.1)
+            answered.set()
+
+    (run := fsm.Run(store=MemoryStore())).execute_sync(agent)
+    assert (landed, set(results)) == ([1], {None, fsm.AlreadyApplied})

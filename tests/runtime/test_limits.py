@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import agentfsm as fsm
+from agentfsm.extension import ToolCall
 from agentfsm.store.memory import MemoryStore
 from tests.runtime.kit import Flag, Stopwatch, echo, hang, running, statuses, stopped, think, together
 
@@ -239,3 +240,44 @@ async def test_the_outcome_says_where_a_resume_would_start():
     assert [outcome.resumes_from for outcome in outcomes] == ["top", "checkpoint", "checkpoint"]
     assert "from the top" in str(first)
     assert (await stopped(fsm.Run(max_turns=0), save)).resumes_from is None
+
+
+async def test_a_call_with_no_id_has_its_whole_result_compared():
+    results = iter(["is null", "is ", "is null", "is "])
+
+    @fsm.read
+    async def status():
+        return next(results)
+
+    async def agent():
+        for _ in range(4):
+            await think()
+            with ToolCall().serving():
+                await status()
+        return "done"
+
+    assert await thrice().execute(agent) == "done"
+
+
+async def test_an_agent_that_gives_no_closing_answer_ends_in_its_limits_error():
+    async def agent():
+        await think()
+        await echo()
+        await echo()
+
+    with pytest.raises(fsm.BudgetExceeded):
+        await fsm.Run(budget=fsm.Budget(tool_calls=1), closing_answer=True).execute(agent)
+
+
+async def test_a_model_call_that_fails_may_go_uncounted_by_a_budget():
+    @fsm.model
+    async def unreachable():
+        raise ConnectionError
+
+    async def agent():
+        with pytest.raises(ConnectionError):
+            await unreachable()
+        await think({"usage": {"input_tokens": 1, "output_tokens": 1}})
+        return "done"
+
+    assert await fsm.Run(budget=fsm.Budget(tokens=100)).execute(agent) == "done"

@@ -48,3 +48,29 @@ async def test_what_a_write_and_its_subject_were_made_for_is_collected():
         return weakref.ref(customer)
 
     assert await is_collected(await serve(Customer()))
+
+
+def test_a_list_in_a_writes_closure_is_let_go_once_nobody_else_has_it():
+    def tool_for(customers):
+        return fsm.write(lambda: len(customers))
+
+    reference = weakref.ref(customer := Customer())
+    tool_for([customer])
+    del customer
+    gc.collect()
+    tool_for([])
+    gc.collect()
+    assert reference() is None
+
+
+async def test_a_run_forgets_what_would_make_a_twin_of_each_write_that_has_closed():
+    @fsm.write
+    async def note(number):
+        return number
+
+    async def agent():
+        for number in range(3):
+            await note(number)
+
+    await (run := fsm.Run()).execute(agent)
+    assert run._attempt.ledger()._calls == {}

@@ -9,6 +9,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm.store.pruning import prune
+from agentfsm.testing import VirtualClock
 from tests.runtime.kit import Flag, echo, eventually, hold, running, statuses, stopped, think, together
 from tests.store.conftest import store  # noqa: F401
 
@@ -272,3 +273,38 @@ async def test_an_answer_here_and_one_from_elsewhere_have_one_winner(shop):
             (question,), here = run.waiting, bool(number % 2)
             won = at_once(partial(run.answer, question.step_id, here), partial(shop.answer, question, not here))
         assert (sorted(won), len(shop.sent)) == ([False, True], won[0] == here)
+
+
+async def test_each_question_of_a_step_gets_the_whole_of_pause_after(shop):
+    @fsm.read
+    async def interview():
+        return [await fsm.current_step().wait_for_answer(question) for question in ("Who?", "Why?")]
+
+    with VirtualClock() as clock:
+        run = shop.new(pause_after=4)
+        async with running(run, interview) as ending:
+            for question in ("Who?", "Why?"):
+                await eventually(lambda: [each.content for each in run.waiting] == [question])  # noqa: B023
+                clock.advance(2.01)
+                assert run.state == "running_tools"
+                assert run.answer(run.waiting[0].step_id, question.lower())
+    assert ending.value == ["who?", "why?"]
+
+
+async def test_a_write_that_is_stopped_just_before_it_asks_leaves_no_question(shop):
+    @fsm.write(approve=True)
+    async def book(seats):
+        shop.sent.append(seats)
+
+    class Seats:
+        """The arguments are read once to identify the call, and again just before the question."""
+
+        def tolist(self):
+            readings.append(True)
+            if len(readings) == 2:
+                run.pause()
+            return [7]
+
+    readings, run = [], shop.new()
+    outcome = await stopped(run, book, Seats(), by=fsm.RunPaused)
+    assert (statuses(outcome), outcome.questions, fsm.questions(shop.store)) == ([("book", "skipped")], (), [])

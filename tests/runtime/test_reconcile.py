@@ -5,6 +5,7 @@ import pytest
 
 import agentfsm as fsm
 from agentfsm.integrations.openai import Tools
+from agentfsm.store.memory import MemoryStore
 from tests.runtime.kit import Flag, stopped, stubborn
 
 SENT, ANSWERS = [], []
@@ -122,3 +123,25 @@ def test_mistakes_are_refused(store):
     for given, words in [((), "Give reconcile the writes"), ((store,), "store="), ((fsm.write(refund),), "no lookup")]:
         with pytest.raises((TypeError, ValueError), match=words):
             fsm.reconcile_sync(*given)
+
+
+async def test_a_stop_that_comes_just_before_a_lookup_keeps_it_from_being_called():
+    class Stopping(MemoryStore, fsm.Observer):
+        sweep = None
+
+        def run_started(self, run):
+            self.sweep = run
+
+        def transaction(self, *, write=True, durable=False):
+            if write and self.sweep is not None:
+                self.sweep.cancel()
+            return super().transaction()
+
+    store = Stopping(keeps_runs=True)
+    answers(None, fsm.Applied())
+    await stopped(chat(store), fsm.write(refund, reconcile=find), "42")
+    forget = fsm.observe(store)
+    with pytest.raises(fsm.RunCancelled):
+        await fsm.reconcile(find, store=store)
+    forget()
+    assert len(ANSWERS) == 1

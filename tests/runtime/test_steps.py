@@ -14,10 +14,10 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from agentfsm.extension import RunControl
+from agentfsm.extension import RunControl, active_step
 from agentfsm.machine.codec import to_data
 from agentfsm.runtime.base.journal import BUFFER
-from tests.runtime.kit import Flag, echo, hang, hold, running, statuses, stopped, think, together
+from tests.runtime.kit import Flag, echo, hang, hold, running, statuses, stopped, think, together, until
 
 KINDS = [fsm.model, fsm.read, fsm.write]
 
@@ -429,3 +429,36 @@ def test_a_read_whose_write_was_never_admitted_is_retried():
     with pytest.raises(fsm.StepTimedOut):
         (run := fsm.Run()).execute_sync(careless)
     assert [step.name for step in run.outcome.steps].count("careless") == 2
+
+
+async def test_a_step_that_never_started_took_no_time():
+    outcome = await stopped(fsm.Run(max_turns=0), think)
+    assert [(step.status, step.seconds) for step in outcome.steps] == [("skipped", 0.0)]
+
+
+async def test_a_call_that_is_never_awaited_ends_at_its_timeout():
+    async def agent():
+        await echo()
+        pending = fsm.read(lambda: a_coroutine(1), name="lazy", timeout=0.05)()
+        await until(fsm.current_run(), lambda record: record.dest == "timed_out")
+        with pytest.raises(fsm.StepTimedOut):
+            await pending
+
+    await (run := fsm.Run(deadline=10)).execute(agent)
+    assert statuses(run.outcome)[-1] == ("lazy", "timed_out")
+
+
+async def test_a_checkpoint_after_the_end_is_refused():
+    await (run := fsm.Run()).execute(think)
+    with pytest.raises(fsm.Refused):
+        await run.checkpoint([])
+
+
+async def test_only_a_steps_code_has_an_active_step():
+    async def where():
+        return active_step()
+
+    async def agent():
+        return await where(), (await fsm.read(where)()).name
+
+    assert await fsm.Run().execute(agent) == (None, "where")

@@ -14,6 +14,7 @@ import openai
 import pytest
 
 import agentfsm as fsm
+from agentfsm.testing import VirtualClock
 from examples.loopback import Reply, ScriptedModel
 from tests.runtime.kit import (
     Flag,
@@ -471,3 +472,86 @@ async def test_the_loop_that_is_made_for_a_late_cleanup_closes():
         loops.append(asyncio.get_running_loop())
 
     await eventually(lambda: loops and loops[0].is_closed())
+
+
+async def test_a_stubborn_read_in_a_task_of_its_own_does_not_delay_the_agents_unwinding(release):
+    started = Flag()
+
+    @fsm.read(thread="own")
+    async def search():
+        started.set()
+        await stubborn(release)
+
+    async def agent():
+        try:
+            await search()
+        finally:
+            release.set()
+
+    run, watch = fsm.Run(grace=30), Stopwatch()
+    async with running(run, agent):
+        await started.wait()
+        run.cancel()
+    assert watch.within(5) and run.outcome.still_running == ()
+
+
+async def test_a_read_that_turns_its_cancel_into_an_error_is_cancelled_and_not_failed():
+    @fsm.read
+    async def search():
+        try:
+            fsm.current_run().cancel()
+            await anyio.sleep_forever()
+        except BaseException:
+            raise ConnectionError from None
+
+    assert statuses(await stopped(fsm.Run(), search)) == [("search", "cancelled")]
+
+
+async def test_a_run_left_in_doubt_is_caused_by_its_writes_error_and_not_by_the_cancel():
+    @fsm.write
+    async def refund():
+        fsm.current_run().cancel(LookupError())
+        raise ConnectionError
+
+    with pytest.raises(fsm.EffectUncertain) as caught:
+        await fsm.Run().execute(refund)
+    assert type(caught.value.__cause__) is ConnectionError
+
+
+async def test_a_stop_that_ends_a_lookup_begins_no_compensation():
+    undone, looking = [], Flag()
+
+    async def look_up(effect):
+        looking.set()
+        await anyio.sleep_forever()
+
+    @fsm.write(reconcile=look_up, compensate=undone.append)
+    async def refund():
+        raise ConnectionError
+
+    with VirtualClock() as clock:
+        run = fsm.Run(grace=100)
+        async with running(run, refund):
+            await looking.wait()
+            run.cancel()
+            clock.advance(51)
+            clock.advance(18)
+    (doubt,) = run.outcome.uncertain
+    assert (undone, run.outcome.still_running) == ([], ())
+    assert [lookup.answer for lookup in doubt.lookups] == ["gave no answer in time"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_compensation_that_has_just_returned_counts_though_its_time_is_up(anyio_backend):
+    async def undo(effect):
+        run.cancel()
+        clock.advance(51)
+        asyncio.get_running_loop().call_soon(clock.advance, 18)
+
+    @fsm.write(compensate=undo)
+    async def refund():
+        raise ConnectionError
+
+    with VirtualClock() as clock:
+        outcome = await stopped(run := fsm.Run(grace=100), refund, by=fsm.RunCancelled)
+    assert [step.effect_status for step in outcome.steps] == ["compensated"]

@@ -1,5 +1,5 @@
 import io
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from unittest.mock import MagicMock
 
 import anthropic
@@ -474,3 +474,95 @@ def test_a_tools_stream_has_no_usage_whatever_its_rows_hold():
 
     (run := fsm.Run()).execute_sync(lambda: list(invoices()))
     assert (run.outcome.steps[0].usage, run.outcome.steps[0].text) == (None, "")
+
+
+async def test_what_a_tools_context_manager_gives_is_the_object_itself():
+    class Session:
+        pass
+
+    @fsm.read
+    @asynccontextmanager
+    async def connect():
+        yield session
+
+    async def agent():
+        await think()
+        async with connect() as entered:
+            return entered
+
+    session = Session()
+    assert await fsm.Run().execute(agent) is session
+
+
+class Chunks:
+    Chunk = str
+
+    def __init__(self):
+        self.closes = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return "word"
+
+    def close(self):
+        self.closes += 1
+
+
+def test_a_class_that_a_stream_has_is_that_class():
+    def agent():
+        with closing(fsm.model(Chunks)()) as stream:
+            return stream.Chunk
+
+    assert fsm.Run().execute_sync(agent) is str
+
+
+def test_a_stream_that_its_own_thread_has_closed_is_not_closed_again_by_its_consumer():
+    def agent():
+        with closing(fsm.model(lambda: chunks)()) as stream:
+            next(stream)
+            stream.close()
+
+    chunks = Chunks()
+    fsm.Run().execute_sync(agent)
+    assert chunks.closes == 1
+
+
+async def test_a_foreign_thread_that_reads_a_stream_while_its_run_stops_is_refused(release):
+    streams, opened = [], Flag()
+
+    async def agent():
+        streams.append(fsm.model(lambda: Chunks(), thread="caller")())
+        opened.set()
+        await stubborn(release)
+
+    def read():
+        with pytest.raises(fsm.Refused):
+            next(streams[0])
+
+    run = fsm.Run(grace=30)
+    async with running(run, agent):
+        await opened.wait()
+        run.cancel()
+        try:
+            await anyio.to_thread.run_sync(read)
+        finally:
+            release.set()
+
+
+async def test_a_write_may_leave_its_block_in_good_order_after_a_stop():
+    log = []
+
+    @fsm.write
+    @asynccontextmanager
+    async def transaction():
+        yield
+        log.append("committed")
+
+    async def agent():
+        async with transaction():
+            fsm.current_run().cancel()
+
+    outcome = await stopped(fsm.Run(), agent, by=fsm.RunCancelled)
+    assert (log, statuses(outcome)) == (["committed"], [("transaction", "succeeded")])

@@ -300,3 +300,25 @@ def test_a_signal_stores_the_runs_and_then_ends_the_process(tmp_path, anyio_back
         with store.transaction(write=False) as tx:
             assert tx.run("job").state == "cancelled"
         assert fsm.Run.resume("job", store=store).execute_sync(lambda: "resumed") == "resumed"
+
+
+async def test_a_supervisor_that_has_closed_can_be_opened_again():
+    supervisor = fsm.Supervisor()
+    for value in (1, 2):
+        async with supervisor:
+            assert await supervisor.result(supervisor.start(fsm.Run(), echo, value)) == value
+
+
+async def test_a_supervisor_works_off_the_main_thread(anyio_backend):
+    async def serve():
+        async with fsm.Supervisor() as supervisor:
+            return await supervisor.result(supervisor.start(fsm.Run(), echo, "served"))
+
+    assert await anyio.to_thread.run_sync(lambda: anyio.run(serve, backend=anyio_backend)) == "served"
+
+
+async def test_closing_waits_for_a_run_that_began_after_the_supervisor_had_been_idle(runs):
+    await runs.result(runs.start(fsm.Run(), echo))
+    await anyio.wait_all_tasks_blocked()
+    await under_way(runs, fsm.Run())
+    assert [outcome.state for outcome in await runs.aclose()] == ["cancelled"]
