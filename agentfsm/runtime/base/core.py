@@ -290,8 +290,7 @@ class AttemptCore(ABC):
         self.meter.set_working(True, now)
         outer = inf if self.parent is None else self.parent.machine.deadline
         self.machine.set_facts(deadline=min(now + seconds, outer))
-        if now + seconds < outer:
-            self._deadline_timer = self.call_at(now + seconds, self.notice_deadline)
+        self._deadline_timer = self.call_at(now + seconds, self.notice_deadline)
         if self.machine.signal is not None:
             self._poll_signal_soon()
 

@@ -249,7 +249,7 @@ class Attempt(AttemptCore):
     def _advance_drain(self, agent: Agent) -> None:
         """Once no step is open, the agent has `grace` to return."""
         if not agent.active:  # Nobody is left to read a stream, or to await what a sync step has returned.
-            for step in [step for step in self.steps.open if step.source or (step.running and not step.backend)]:
+            for step in [step for step in self.steps.open if step.source or not step.backend]:
                 step.orphan()
         if self.machine.models or self.machine.tools:
             return
@@ -262,8 +262,7 @@ class Attempt(AttemptCore):
 
     def settle(self, then: Callable[[], None]) -> None:
         for step in self.steps.all:
-            if not step.closed:  # It waits to be admitted, and its caller has yet to wake.
-                step.skip()
+            step.skip()  # One may still wait to be admitted, as its caller has yet to wake.
         if self.machine.state is RunState.STOPPING:
             self.fire("quiesced")
         self.fire("settle")

@@ -350,7 +350,7 @@ class StoreSession:
                 findings = self._findings.copy()
                 row = self._up_to_date(stored, tx.now) if stored is not None and self._owns(stored) else None
                 records = [] if stored is None or row is None else root.journal.since(stored.journalled, root)
-            if self.conversation is not None and (self._positions or (findings and action is not None)):
+            if self.conversation is not None and (self._positions or findings):
                 tx.timeline(self.timeline_id)  # Two runs of a conversation must lock it before any scope, or deadlock.
             for finding in findings:
                 operations.settle(tx, finding)

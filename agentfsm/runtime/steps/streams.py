@@ -49,15 +49,16 @@ class _Consumer:
                 source.ask(request)
             elif not step.closed and not closing:
                 step.expect_reply()
-        if serving and is_parked:
-            await step.go_on(backend, lambda: source.stream)
-        elif not serving and closing:
+        if serving:
+            if is_parked:
+                await step.go_on(backend, lambda: source.stream)
+        elif closing:
             return source.close_late(request), None
-        elif not serving and attempt.unwinding:
+        elif attempt.unwinding:
             if attempt.ended.done and current_task() is None:
                 raise NoActiveRun(f"The stream of {step.name} has ended with its run. Read it inside the agent.")
             await refuse(step.parent, self._register, backend)
-        elif not serving and step.machine.state in (StepStatus.SUCCEEDED, StepStatus.FAILED):
+        elif step.machine.state in (StepStatus.SUCCEEDED, StepStatus.FAILED):
             return await self._afterwards(request, backend)
         await await_reply(step, backend)
         if request.unwinding and isinstance(step.raises, Refused | None):  # The consumer's own exception goes on.

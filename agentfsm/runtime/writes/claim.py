@@ -81,14 +81,15 @@ class Claim:
             lost = self.view.find(earlier.effect) if earlier is not None and earlier.lost else None
             reusable = self.view.reusable_key(self.asker)
         decision = Decision(action, timeline, met, lost)
-        if action is Action.SEND and step.attempt.all_phases:
+        if met is not None:
+            if action is Action.RECONCILE:
+                decision = self._take(tx, decision, met)
+            elif action is Action.REPLAY:
+                decision = self._replay(tx, decision, met)
+        elif step.attempt.all_phases:
             decision = self._send_in_phase(tx, decision, reusable, details, ready)
-        elif action is Action.SEND and ready:
+        elif ready:
             decision = self._send(tx, decision, reusable, details)
-        elif action is Action.RECONCILE and met is not None:
-            decision = self._take(tx, decision, met)
-        elif action is Action.REPLAY and met is not None:
-            decision = self._replay(tx, decision, met)
         if decision.taken is not None:
             tx.put_effect(decision.taken)
         self.decision = decision

@@ -109,7 +109,7 @@ class Write(SentWrite):
 
     async def _check(self) -> None:
         await self._wait(self._begin_check)
-        if self.closed or self.stages.state is not WriteStage.CHECKING:
+        if self.stages.state is not WriteStage.CHECKING:
             return
         if self._first is not None and (twin := self._first.happened) is not None:
             self._answer(error=already_applied(twin, self.identity, self.tool.result_type))
@@ -241,7 +241,7 @@ class Write(SentWrite):
                 return
             call = partial(self.arguments.give_to, details)
             self.adopt(noting)
-            stays = not backend.is_loop and not self.must_be_left_behind()
+            stays = not self.must_be_left_behind()
             if not stays:
                 noting.launch(backend if backend.is_loop and is_async(details) else attempt.places.threads(), call)
         if stays:
