@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
-from agentfsm.extension import ToolCall
+from agentfsm.extension import ToolCall, async_backend
 from agentfsm.store.memory import MemoryStore
 from agentfsm.store.pruning import prune
 from tests.runtime.kit import Flag, eventually, running, statuses, stopped, think, together
@@ -484,14 +484,34 @@ async def test_another_conversations_call_leaves_a_once_writes_entry_as_it_is(ch
     assert before and entries() == before
 
 
-async def test_a_write_that_is_stopped_between_its_intent_and_its_send_leaves_no_key_behind(chat, tool, landed):
-    class StopsIt(fsm.Observer):
-        def wrap(self, step, function):
-            step.run.cancel()
-            return function
+class StopsBeforeTheSend(fsm.Observer):
+    def wrap(self, step, function):
+        step.run.cancel()
+        return function
 
+
+async def test_a_write_that_was_never_sent_frees_its_scope_before_its_run_has_ended(chat, tool, landed, release):
+    async def lingering():
+        try:
+            await book(1)
+        finally:
+            unwinding.set()
+            await async_backend().outlast(release)
+
+    book, first, unwinding = tool(), chat(grace=60), Flag()
+    first.observe(StopsBeforeTheSend())
+    async with running(first, lingering):
+        await unwinding.wait()
+        try:
+            await chat(deadline=10).execute(book, 1)
+        finally:
+            release.set()
+    assert landed == [1]
+
+
+async def test_a_write_that_is_stopped_between_its_intent_and_its_send_leaves_no_key_behind(chat, tool, landed):
     book, first, second = tool(), chat(), chat()
-    first.observe(StopsIt())
+    first.observe(StopsBeforeTheSend())
     await stopped(first, book, 1)
     await second.execute(book, 1)
     keys = {run.outcome.steps[0].idempotency_key for run in (first, second)}

@@ -14,6 +14,7 @@ import openai
 import pytest
 
 import agentfsm as fsm
+from agentfsm.extension import RunControl
 from agentfsm.testing import VirtualClock
 from examples.loopback import Reply, ScriptedModel
 from tests.runtime.kit import (
@@ -530,12 +531,12 @@ async def test_a_stop_that_ends_a_lookup_begins_no_compensation():
         raise ConnectionError
 
     with VirtualClock() as clock:
-        run = fsm.Run(grace=100)
+        run = fsm.Run(grace=50)
         async with running(run, refund):
             await looking.wait()
             run.cancel()
-            clock.advance(51)
-            clock.advance(18)
+            clock.advance(25)
+            clock.advance(9)
     (doubt,) = run.outcome.uncertain
     assert (undone, run.outcome.still_running) == ([], ())
     assert [lookup.answer for lookup in doubt.lookups] == ["gave no answer in time"]
@@ -555,3 +556,17 @@ async def test_a_compensation_that_has_just_returned_counts_though_its_time_is_u
     with VirtualClock() as clock:
         outcome = await stopped(run := fsm.Run(grace=100), refund, by=fsm.RunCancelled)
     assert [step.effect_status for step in outcome.steps] == ["compensated"]
+
+
+async def test_a_run_that_gives_up_at_once_names_the_lookup_that_still_runs():
+    async def look_up(effect):
+        RunControl(run).crash()
+        still_running.extend(run.outcome.still_running)
+
+    @fsm.write(reconcile=look_up)
+    async def refund():
+        raise ConnectionError
+
+    still_running = []
+    await stopped(run := fsm.Run(), refund, by=fsm.EffectUncertain)
+    assert "look_up" in still_running
