@@ -14,6 +14,7 @@ import uuid
 from contextlib import asynccontextmanager
 from importlib import import_module
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +26,8 @@ from examples.loopback import Call, Payments, ScriptedModel
 GRACE = 1.0
 BLOCKED_FOR = 3.0
 """How long a tool that won't stop goes on."""
+PATIENCE = 10
+"""How long a stop is waited for."""
 TOOL_TIMEOUT = 0.5
 TURNS = 10
 REPEATS = 3
@@ -76,9 +79,10 @@ class Trial:
             self.shop.released.set()
 
         threading.Thread(target=press_stop, daemon=True).start()
-        await asyncio.gather(task, return_exceptions=True)
+        ending = asyncio.gather(task, return_exceptions=True)
+        await asyncio.wait([ending], timeout=PATIENCE)
         await until(lambda: asked)
-        return time.monotonic() - asked[0]
+        return time.monotonic() - asked[0] if ending.done() else inf
 
     async def refunds_after(self, *prompts):
         """With a model that asks for the refund until it has seen one."""
@@ -156,9 +160,12 @@ async def faults(subject, guarded):
     def each(values):
         return " or ".join(sorted(set(map(str, values))))
 
+    def shown(seconds):
+        return f"over {PATIENCE}" if seconds == inf else f"{seconds:.2f}"
+
     return [
         *[each(await repeated(scenario)) for scenario in (lost_reply, write_times_out, stop_in_a_write)],
-        *[f"{median(await repeated(scenario)):.2f}" for scenario in (slow_read, blocked_tool, swallowed_cancel)],
+        *[shown(median(await repeated(scenario))) for scenario in (slow_read, blocked_tool, swallowed_cancel)],
         each(await repeated(next_turn)),
     ]
 

@@ -9,7 +9,7 @@ from tests.integrations.adapters.strands import Agent as Guarded
 
 TITLE = "Strands Agents"
 PACKAGES = ("strands-agents",)
-BEST = "the agent's own messages, stopped by `agent.cancel()`. It has no timeout for a tool."
+BEST = "the agent's own messages, stopped by cancelling its task. It has no timeout for a tool."
 
 
 class Alone(Guarded):
@@ -17,7 +17,7 @@ class Alone(Guarded):
         super().__init__(model, tools, stream=False, guarded=False)
 
     def cancel(self, task):
-        self.agent.cancel()
+        task.cancel()  # Its own `cancel` waits for a tool that is running.
 
 
 class Scripted(Model):
