@@ -156,9 +156,9 @@ def row(title, figures, scale):
 async def rows():
     ours = ["agentfsm", "bare loop"]
     return [
-        row("a turn of 10, µs", await turn_seconds(PEERS, 10, 9), 1e6),
-        row("a turn of 200, µs", await turn_seconds(PEERS, 200, 3), 1e6),
-        row("a turn of 10,000, µs", await turn_seconds(ours, 10_000, 3), 1e6),
+        row("an async turn of 10, µs", await turn_seconds(PEERS, 10, 9), 1e6),
+        row("an async turn of 200, µs", await turn_seconds(PEERS, 200, 3), 1e6),
+        row("an async turn of 10,000, µs", await turn_seconds(ours, 10_000, 3), 1e6),
         row("a waiting run, KiB", {peer: await waiting_bytes(peer) for peer in PEERS}, 1 / 1024),
         row("stopping 1,000 runs, ms", {peer: await stop_seconds(peer, 1000) for peer in PEERS}, 1e3),
         row("stopping 10,000 runs, ms", {peer: await stop_seconds(peer, 10_000) for peer in ours}, 1e3),
