@@ -116,6 +116,8 @@ class DetachedTask:
     receipts: list[Receipt] | None = None
     passed_on: BaseException | None = None
     """The last error that a nested step gave it."""
+    _uncollected: set[DetachedTask] | None = None
+    """Those of its calls that have ended with receipts, which its code has yet to wake and take."""
     _scope: Scope | None = None
     _timer: Timer | None = None
     _context_changes: Sequence[tuple[ContextVar[Any], Any]] = ()
@@ -160,6 +162,13 @@ class DetachedTask:
     def disown(self, task: DetachedTask) -> None:
         if self.nested:
             self.nested.pop(task, None)
+        if task.receipts:
+            self._uncollected = self._uncollected or set()
+            self._uncollected.add(task)
+
+    def forget(self, task: DetachedTask) -> None:
+        if self._uncollected:
+            self._uncollected.discard(task)
 
     def mark_refused(self) -> None:
         self.refused = True
@@ -184,13 +193,26 @@ class DetachedTask:
     def mark_delivered(self) -> None:
         """Its caller has got its result, and with it the results of the writes that were made inside it."""
         if self.receipts and self.parent is not None:
-            receipts, self.receipts = self.receipts, None
-            self.parent.receive(receipts)
+            self.parent.receive(self._take_receipts())
 
     def mark_undelivered(self) -> None:
-        receipts, self.receipts = self.receipts, None
-        for receipt in receipts or ():
+        """Its caller may try again at once, so even the results that are still on their way to it are lost now."""
+        for receipt in self._take_receipts():
             receipt.lose()
+        for task in list(self._uncollected or ()):
+            task.mark_undelivered()
+
+    def _take_receipts(self) -> list[Receipt]:
+        receipts, self.receipts = self.receipts or [], None
+        if self.parent is not None:
+            self.parent.forget(self)
+        return receipts
+
+    def mark_left(self) -> None:
+        """Its caller no longer waits, so no result from inside it will arrive, however long it takes to end."""
+        self.mark_undelivered()
+        for task in list(self.nested or ()):
+            task.mark_left()
 
     def expect_reply(self) -> None:
         self.reply = Signal()

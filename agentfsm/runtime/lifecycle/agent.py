@@ -60,6 +60,7 @@ class Agent(DetachedTask):
         """A sync agent is unwound by its next step's refusal, and forced only as a last resort."""
 
     def orphan(self) -> None:
+        self.mark_left()
         self.attempt.cancel(resumable=True)
 
     def receive(self, receipts: list[Receipt]) -> None:

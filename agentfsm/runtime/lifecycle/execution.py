@@ -17,10 +17,9 @@ async def await_result(attempt: Attempt, backend: Backend) -> Any:
     try:
         await backend.wait(attempt.ended)
     except BaseException as error:
-        attempt.lock.post(partial(attempt.cancel, error, True))
+        attempt.lock.post(partial(_leave, attempt, error))
         if not isinstance(error, GeneratorExit):
             await backend.outlast(attempt.ended)
-        _pass_on_receipts(attempt, delivered=False)
         raise
     finally:
         attempt.places.caller_is_back()
@@ -34,14 +33,20 @@ def execute_on_this_thread(attempt: Attempt, call: partial[Any]) -> Any:
         thread.serve_until(attempt.ended)
     except BaseException as error:  # Ctrl-C, or whatever else a signal handler raises.
         if attempt.agent is not earlier_agent:
-            attempt.lock.post(partial(attempt.cancel, error, True))
+            attempt.lock.post(partial(_leave, attempt, error))
             thread.serve_until(attempt.ended)
-            _pass_on_receipts(attempt, delivered=False)
         raise
     finally:
         attempt.places.caller_is_back()
         _hand_off_loop(attempt, thread)
     return drive(result_of(attempt, sync_backend()))
+
+
+def _leave(attempt: Attempt, cause: BaseException) -> None:
+    """Whoever has cancelled the caller may try again without waiting for this run's end."""
+    if attempt.agent is not None:
+        attempt.agent.mark_left()
+    attempt.cancel(cause, resumable=True)
 
 
 def _hand_off_loop(attempt: Attempt, thread: CallerThread) -> None:

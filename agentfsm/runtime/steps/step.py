@@ -327,9 +327,12 @@ class Step(DetachedTask):
         if not self.caller_backend.is_loop:  # No cancel can reach a sync caller, so it is woken to be refused.
             self.reply.set()
 
-    def orphan(self) -> None:
+    def mark_left(self) -> None:
         self.left = True
-        self.mark_undelivered()
+        super().mark_left()
+
+    def orphan(self) -> None:
+        self.mark_left()
         if not self.closed:
             self.skip()
             self.carry_on_alone()

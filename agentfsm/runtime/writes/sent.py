@@ -316,9 +316,14 @@ class SentWrite(Step):
         if self.stages.state is WriteStage.STORING:
             self.close()
 
-    def carry_on_alone(self) -> None:
+    def mark_left(self) -> None:
+        """A write goes on without its caller, so it still waits for the steps that it has called."""
+        self.left = True
+        self.mark_undelivered()
         if self.held is not None:
             self._view_of(self.held).leave_unattended(self.held)
+
+    def carry_on_alone(self) -> None:
         if self.source is not None or (self.running and self.backend is None):  # These can't go on without a caller.
             super().carry_on_alone()
 
