@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 import agentfsm as fsm
+from agentfsm.extension import async_backend
 from agentfsm.testing import VirtualClock
 from tests.runtime.kit import Flag, Stopwatch, echo, hang, hold, running, stopped, stubborn, think, together, until
 
@@ -279,3 +280,22 @@ async def test_a_child_at_its_own_limit_is_unwound_by_a_refusal():
     with pytest.raises(fsm.MaxTurnsExceeded) as caught:
         await fsm.Run().execute(family.child, forever)
     assert caught.value.outcome.error is None
+
+
+async def test_a_child_that_ends_in_doubt_after_its_stopped_parents_agent_leaves_the_parent_in_doubt(release):
+    @fsm.write
+    async def refund():
+        await async_backend().outlast(release)
+        raise ConnectionError
+
+    async def agent():
+        with pytest.raises(fsm.StepTimedOut):
+            await fsm.read(Family().child, timeout=0.2)(refund)
+        run.stop()
+        async_backend().spawn(let_go)
+
+    async def let_go():
+        release.set()
+
+    outcome = await stopped(run := fsm.Run(grace=30), agent, by=fsm.EffectUncertain)
+    assert (outcome.state, outcome.stop_reason) == ("effect_uncertain", "escalate")

@@ -180,12 +180,13 @@ class Attempt(AttemptCore):
     def _child_closed(self, child: Attempt) -> None:
         if child.steps not in self.steps.children:
             return
-        self.steps.remove_child(child.steps)
         if child.caller is not None and child.agent is not None:
             child.caller.disown(child.agent)
         if child.uncertain:
             self.fire("uncertain_effect")
             self.end_lookup(known=False)
+        # Not sooner: the doubt may begin this run's shutdown, which must still find the child open.
+        self.steps.remove_child(child.steps)
         self.journal.note(self, self.machine.end_step(model=False))
         self.advance()
 
