@@ -285,17 +285,47 @@ async def test_a_child_at_its_own_limit_is_unwound_by_a_refusal():
 async def test_a_child_that_ends_in_doubt_after_its_stopped_parents_agent_leaves_the_parent_in_doubt(release):
     @fsm.write
     async def refund():
+        clock.advance(10)
         await async_backend().outlast(release)
         raise ConnectionError
 
     async def agent():
         with pytest.raises(fsm.StepTimedOut):
-            await fsm.read(Family().child, timeout=0.2)(refund)
+            await fsm.read(Family().child, timeout=10)(refund)
         run.stop()
         async_backend().spawn(let_go)
 
     async def let_go():
         release.set()
 
-    outcome = await stopped(run := fsm.Run(grace=30), agent, by=fsm.EffectUncertain)
+    with VirtualClock() as clock:
+        outcome = await stopped(run := fsm.Run(grace=30), agent, by=fsm.EffectUncertain)
     assert (outcome.state, outcome.stop_reason) == ("effect_uncertain", "escalate")
+
+
+async def test_a_childs_doubt_that_its_parent_has_settled_meanwhile_does_not_stop_the_parent(release):
+    in_doubt, verdicts = Flag(), iter([None, fsm.Applied("refunded")])
+
+    @fsm.write(reconcile=lambda effect: next(verdicts))
+    async def refund():
+        raise ConnectionError
+
+    async def child():
+        try:
+            await refund()
+        finally:
+            in_doubt.set()
+            await async_backend().outlast(release)
+
+    async def delegate():
+        with pytest.raises(fsm.EffectUncertain):
+            await fsm.Run().execute(child)
+
+    async def settle():
+        await in_doubt.wait()
+        try:
+            return await refund()
+        finally:
+            release.set()
+
+    assert await fsm.Run(grace=30).execute(together, delegate, settle) == [None, "refunded"]

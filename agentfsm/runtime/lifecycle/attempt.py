@@ -182,7 +182,8 @@ class Attempt(AttemptCore):
             return
         if child.caller is not None and child.agent is not None:
             child.caller.disown(child.agent)
-        if child.uncertain:
+        unsettled = {effect.idempotency_key for effect in self.uncertain}  # A later call may have settled some.
+        if any(effect.idempotency_key in unsettled for effect in child.uncertain):
             self.fire("uncertain_effect")
             self.end_lookup(known=False)
         # Not sooner: the doubt may begin this run's shutdown, which must still find the child open.
