@@ -4,7 +4,7 @@ import subprocess
 import sys
 from importlib import import_module
 
-ALL = ("speed", "paths", "stores", "frameworks", "ledgers", "soak", "kills", "fleet")
+ALL = ("speed", "paths", "stores", "frameworks", "ledgers", "soak", "tangles", "kills", "fleet")
 NAMES = (*ALL, "ratios", "tau", "llama")
 
 if __name__ == "__main__":

@@ -204,6 +204,8 @@ class Actor:
             self.breaches.append(("steps started after a stop", f"{call.kind} {call.number}"))
         if call.kind == "model":
             self.turns.append(call.number)
+        elif call.kind == "write":
+            self.service.begin(step.idempotency_key)
         self.entries[call.number] += 1
         fault = call.fault if self.entries[call.number] == 1 else None
         after_landing = fault in ("lost reply", "hung reply")

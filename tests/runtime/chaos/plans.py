@@ -59,9 +59,22 @@ class Plan(NamedTuple):
     """How the same work is tried again if it has not completed."""
 
 
-def plan_for(seed, *, depth=3, threaded=0.5):
-    """Its nodes nest up to `depth`. `threaded` is the chance that it has sync code."""
-    return _Planner(seed, depth, threaded).plan()
+def plan_for(seed, *, depth=3, threaded=0.5, tangled=False):
+    """Its nodes nest up to `depth`. `threaded` is the chance that it has sync code.
+
+    A `tangled` plan has many more steps that time out around other steps and child runs.
+    """
+    return (_TangledPlanner if tangled else _Planner)(seed, depth, threaded).plan()
+
+
+def _inside_a_write(node):
+    """A read there is a plain call, so to call it again would repeat its writes on purpose."""
+    if isinstance(node, Parallel):
+        return Parallel(tuple(tuple(map(_inside_a_write, branch)) for branch in node.branches))
+    if not isinstance(node, Call) or node.kind != "read":
+        return node
+    on_error = "ignore" if node.on_error == "again" else node.on_error
+    return node._replace(on_error=on_error, patience=None, inner=tuple(map(_inside_a_write, node.inner)))
 
 
 class _Planner(Random):
@@ -126,7 +139,24 @@ class _Planner(Random):
             patience=self.maybe(0.1, 0.1 * self.random()),
             inner=self.nodes(depth + 1) if depth < self.depth and self.random() < 0.2 else (),
         )
+        call = self.tangle(call, depth)
         if kind != "write":
             return call
+        call = call._replace(inner=tuple(map(_inside_a_write, call.inner)))
         recovery = self.maybe(0.85, "lookup", "lookup", "broken lookup", "hung lookup", "idempotent", "compensate")
         return call._replace(recovery=recovery, approve=self.random() < 0.1, own_subject=self.random() < 0.7)
+
+    def tangle(self, call, depth):
+        return call
+
+
+class _TangledPlanner(_Planner):
+    def node(self, depth):
+        if 0 < depth < self.depth and self.random() < 0.15:
+            return Child(self.sync(), None, None, self.on_error(), self.nodes(depth + 1))
+        return super().node(depth)
+
+    def tangle(self, call, depth):
+        if depth < self.depth and not call.inner and self.random() < 0.45:
+            return call._replace(inner=self.nodes(depth + 1), timeout=0.25 * self.random())
+        return call

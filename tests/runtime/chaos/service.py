@@ -13,16 +13,18 @@ class Service:
         """By key, for every write that has landed, undone or not."""
         self.asked_about = set()
         """The keys that a lookup has found, or that were sent again."""
-        self._void = set()
+        self._begun, self._void = set(), set()
         self._lock = threading.Lock()
+
+    def begin(self, key):
+        with self._lock:
+            (self.asked_about if key in self._begun else self._begun).add(key)
 
     def apply(self, key, number, *, honour_key):
         with self._lock:
             if key in self._void:
                 raise fsm.NotApplied
-            if honour_key and (key, number) in self.landed:
-                self.asked_about.add(key)
-            else:
+            if not honour_key or (key, number) not in self.landed:
                 self.landed.append((key, number))
                 self.numbers[key] = number
 
