@@ -57,3 +57,41 @@ async def test_the_digest_of_a_runs_arguments_is_stored_with_it():
     await run.execute(echo)
     with store.transaction(write=False) as tx:
         assert tx.run("job").arguments == "digest"
+
+
+async def test_whichever_commit_stores_a_run_as_completed_also_clears_its_writes():
+    class DiesAfterOneSlowCommit(MemoryStore):
+        lanes = 1
+        is_slow = False
+
+        def transaction(self, *, write=True, durable=False):
+            if self.is_slow and write:
+                if committing.done:
+                    raise fsm.StoreError("The process is dead.")
+                committing.set()
+                settled.block()
+            return super().transaction()
+
+    class Settling(fsm.Observer):
+        def recorded(self, record, step):
+            if record.dest == "completed":
+                settled.set()
+
+    @fsm.write
+    async def book():
+        landed.append(True)
+
+    async def agent():
+        await book()
+        store.is_slow = True
+        await think()
+        await committing.wait()
+
+    landed, committing, settled, store = [], Flag(), Flag(), DiesAfterOneSlowCommit(keeps_runs=True)
+    (first := fsm.Run(id="first", store=store, conversation="chat")).observe(Settling())
+    await first.execute(agent)
+    store.is_slow = False
+    with store.transaction(write=False) as tx:
+        assert tx.run("first").state == "completed"
+    await fsm.Run(store=store, conversation="chat").execute(book)
+    assert len(landed) == 2

@@ -65,8 +65,8 @@ class StoreSession:
     """Those that earlier attempts have left open, or answered and unspent."""
     resuming = False
     _learned: tuple[str, ...] = ()
-    _known_earlier: Sequence[str] = ()
-    """The keys of the writes that the restored checkpoint takes account of."""
+    _known: Sequence[str] = ()
+    """The keys of the writes that the restored checkpoint takes account of, and in the end all that the agent knew."""
     _has_checkpoint = False
     _arguments: str | None = None
     _with_opening: Action | None = None
@@ -211,12 +211,12 @@ class StoreSession:
 
     def close(self, known: Sequence[str], then: Callable[[], None]) -> None:
         """The last commit, of a run that has settled. `known` are the keys of the writes that its agent knows of."""
-        known = [*self._known_earlier, *known]
+        self._known = [*self._known, *known]
 
-        def complete(tx: Transaction) -> bool:
+        def last(tx: Transaction) -> bool:
             # Without a conversation, a store that keeps no runs is about to forget these writes anyway.
-            if known and self._root.machine.state is RunState.COMPLETED and (self._worker or self.conversation):
-                operations.complete(tx, self.timeline_id, known)
+            if self._worker is None and self.conversation is not None:
+                self._clear_if_completed(tx)
             if self._worker is not None and self._root.machine.state is not RunState.COMPLETED:
                 self._has_checkpoint = tx.checkpoint(self.run_id) is not None
             return True
@@ -234,7 +234,7 @@ class StoreSession:
         if self._turned_away:
             closed(None, None)
         else:
-            self.submit(complete, closed)
+            self.submit(last, closed)
 
     # What the store's worker reports
 
@@ -305,7 +305,7 @@ class StoreSession:
             if self.resuming:
                 self.restored, self._learned = restored, row.learned
                 self.lost_since_checkpoint = [effect for effect in own if is_lost(effect, row.reader)]
-                self._known_earlier = [*row.learned, *(each.idempotency_key for each in own if root.id in each.kept_by)]
+                self._known = [*row.learned, *(each.idempotency_key for each in own if root.id in each.kept_by)]
                 self._restore(row, uncertain)
             self._renewed(asked_at)
             if root.machine.state not in ENDS:
@@ -391,9 +391,16 @@ class StoreSession:
         if row.state not in ENDS:
             tx.put_run(row)
             return row
-        if self._with_ending is not None and row.owner is not None:
-            self._with_ending(tx)
+        # An earlier commit that was slow to begin may be the one that stores the end, and the last may never come.
+        if row.owner is not None:
+            self._clear_if_completed(tx)
+            if self._with_ending is not None:
+                self._with_ending(tx)
         return operations.release(tx, row)
+
+    def _clear_if_completed(self, tx: Transaction) -> None:
+        if self._known and self._root.machine.state is RunState.COMPLETED:
+            operations.complete(tx, self.timeline_id, self._known)
 
     def _owns(self, row: StoredRun) -> bool:
         if row.owner is not None:
