@@ -2,10 +2,12 @@
 
 import time
 
+import pytest
+
 import agentfsm as fsm
 from agentfsm.extension import RunControl
 from agentfsm.store.memory import MemoryStore, _Transaction
-from tests.runtime.kit import Flag, echo, eventually, hold, running, think
+from tests.runtime.kit import Flag, echo, eventually, hold, running, stopped, think
 
 
 async def test_a_row_that_is_taken_during_a_slow_commit_is_stored_by_the_next(monkeypatch):
@@ -95,3 +97,25 @@ async def test_whichever_commit_stores_a_run_as_completed_also_clears_its_writes
         assert tx.run("first").state == "completed"
     await fsm.Run(store=store, conversation="chat").execute(book)
     assert len(landed) == 2
+
+
+async def test_a_run_has_learned_of_a_write_only_if_the_checkpoint_that_says_so_was_stored(monkeypatch):
+    def full_disk(tx, run_id, text):
+        raise fsm.StoreError("The disk is full.")
+
+    @fsm.write
+    async def book():
+        if fsm.current_run().id == "first":
+            fsm.current_run().cancel()
+
+    async def agent():
+        await book()
+        await fsm.current_run().checkpoint("booked")
+
+    store = MemoryStore(keeps_runs=True)
+    await stopped(fsm.Run(id="first", store=store, conversation="chat"), book)
+    monkeypatch.setattr(_Transaction, "put_checkpoint", full_disk)
+    with pytest.raises(fsm.StoreError):
+        await fsm.Run(id="second", store=store, conversation="chat").execute(agent)
+    with store.transaction(write=False) as tx:
+        assert tx.run("second").learned == ()

@@ -335,8 +335,8 @@ class Run:
                 then(None, None)
             else:
                 ledger = attempt.ledger()
-                kept, answered = ledger.take_for_checkpoint(current_task()), ledger.questions.take_for_checkpoint()
-                ledger.session.checkpoint(serialised, kept, answered, then)
+                kept, learned = ledger.take_for_checkpoint(current_task())
+                ledger.session.checkpoint(serialised, kept, learned, ledger.questions.take_for_checkpoint(), then)
         await backend.wait(done)
         if not any(results):
             await refuse(current_task() or attempt.agent, attempt.steps, backend)

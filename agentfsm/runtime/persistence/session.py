@@ -64,7 +64,6 @@ class StoreSession:
     earlier_questions: Sequence[Question] = ()
     """Those that earlier attempts have left open, or answered and unspent."""
     resuming = False
-    _learned: tuple[str, ...] = ()
     _known: Sequence[str] = ()
     """The keys of the writes that the restored checkpoint takes account of, and in the end all that the agent knew."""
     _has_checkpoint = False
@@ -178,8 +177,13 @@ class StoreSession:
         alone = alone and not self._positions
         self._in_turn(self._store_findings if alone else partial(self._transact, None, False), lambda *_: then())
 
-    def checkpoint(self, text: str, kept: Sequence[str], answered: Sequence[str], then: Then) -> None:
-        """Since its last checkpoint, the agent has got the results of the writes `kept`, and the answers `answered`."""
+    def checkpoint(
+        self, text: str, kept: Sequence[str], learned: Sequence[str], answered: Sequence[str], then: Then
+    ) -> None:
+        """Since its last checkpoint, the agent has got the results of the writes `kept`, and the answers `answered`.
+
+        `learned` are the writes that it knows of and that the run's own entries don't show.
+        """
 
         def save(tx: Transaction) -> bool:
             if self._worker is not None:
@@ -188,11 +192,7 @@ class StoreSession:
                 questions.spend(tx, answered)
             return True
 
-        self.submit(save, then, durable=True)
-
-    def note_learned(self, keys: Sequence[str]) -> None:
-        """For writes that a checkpoint is about to take account of, and that the run's own entries don't show."""
-        self._learned = tuple(dict.fromkeys((*self._learned, *keys)))
+        self._in_turn(partial(self._transact, save, True, learned), then)
 
     def watch_question(self, question_id: str, hear: Hear | None) -> None:
         if self._worker is not None:
@@ -303,7 +303,7 @@ class StoreSession:
         with root.lock:
             self._row, self.reader, self._epoch = row, row.reader, now - asked_at
             if self.resuming:
-                self.restored, self._learned = restored, row.learned
+                self.restored = restored
                 self.lost_since_checkpoint = [effect for effect in own if is_lost(effect, row.reader)]
                 self._known = [*row.learned, *(each.idempotency_key for each in own if root.id in each.kept_by)]
                 self._restore(row, uncertain)
@@ -335,7 +335,7 @@ class StoreSession:
             with self._root.lock:
                 del self._findings[: len(findings)]
 
-    def _transact(self, action: Action | None, durable: bool) -> Any:
+    def _transact(self, action: Action | None, durable: bool, learned: Sequence[str] = ()) -> Any:
         if self._worker is None:
             return self._transact_in_memory(action)
         if self._row is None:
@@ -348,7 +348,7 @@ class StoreSession:
             # All of this is from one moment: a run that is stored as ended must not leave a write in flight.
             with root.lock:
                 findings = self._findings.copy()
-                row = self._up_to_date(stored, tx.now) if stored is not None and self._owns(stored) else None
+                row = self._up_to_date(stored, tx.now, learned) if stored is not None and self._owns(stored) else None
                 records = [] if stored is None or row is None else root.journal.since(stored.journalled, root)
             if self.conversation is not None and (self._positions or findings):
                 tx.timeline(self.timeline_id)  # Two runs of a conversation must lock it before any scope, or deadlock.
@@ -410,7 +410,7 @@ class StoreSession:
         ours = self._row is not None and row.attempt == self._row.attempt and row.stop_reason != "owner_lost"
         return ours and (row.state, row.stop_reason) == (machine.state, machine.stop_reason)
 
-    def _up_to_date(self, row: StoredRun, now: float) -> StoredRun:
+    def _up_to_date(self, row: StoredRun, now: float, learned: Sequence[str]) -> StoredRun:
         root, machine = self._root, self._root.machine
         return evolve(
             row,
@@ -420,7 +420,7 @@ class StoreSession:
             final=row.final or machine.final,
             spending=root.spending(),
             journalled=len(root.journal),
-            learned=self._learned,
+            learned=tuple(dict.fromkeys((*row.learned, *learned))),
             lease_until=max(row.lease_until, now + LEASE),
             updated_at=now,
         )

@@ -170,14 +170,15 @@ class Ledger:
     def arrived(self, receipt: Receipt) -> None:
         self._arrived.append(receipt)
 
-    def take_for_checkpoint(self, caller: DetachedTask | None) -> list[str]:
-        """The keys of the results that the code which makes a checkpoint has got since the last one."""
+    def take_for_checkpoint(self, caller: DetachedTask | None) -> tuple[list[str], list[str]]:
+        """Since the last checkpoint: the keys of the results that the code which makes this one has got, and of the
+        writes that it has been told of or given from other runs.
+        """
         on_the_way = [each for task in caller.lineage() for each in task.receipts or ()] if caller else []
         receipts, self._checkpointed = [*self._arrived[self._checkpointed :], *on_the_way], len(self._arrived)
         kept = [each for each in receipts if isinstance(each, Receipt) and not each.is_lost]
         told, self._told_since_checkpoint = self._told_since_checkpoint, []
-        self.session.note_learned(told + [each.key for each in kept if each.sender != self.session.run_id])
-        return [each.key for each in kept]
+        return [each.key for each in kept], told + [each.key for each in kept if each.sender != self.session.run_id]
 
     def known(self) -> list[str]:
         """The keys of the writes that the agent has been given or told of."""
